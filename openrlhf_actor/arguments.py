@@ -1,0 +1,35 @@
+"""Checks on single arguments, shared by every public entry point."""
+
+import math
+from numbers import Integral, Real
+
+import torch
+
+
+def check_positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real | float | int):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a positive number.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name}={value!r} is out of range; pass a finite number above 0.")
+    return float(value)
+
+
+def check_count(name: str, value: object, minimum: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral | int):
+        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass an integer of at least {minimum}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name}={value!r} is out of range; pass an integer of at least {minimum}.")
+    return int(value)
+
+
+def check_tensor(name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
+    return value
+
+
+def check_token_ids(name: str, value: object) -> torch.Tensor:
+    ids = check_tensor(name, value)
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"{name} has dtype {ids.dtype}; pass integer token ids (torch.int64).")
+    return ids
