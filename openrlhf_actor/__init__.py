@@ -1,5 +1,7 @@
 """The policy model for RL post-training of language models."""
 
+from .actor import Actor
+from .microbatch import split_batch
 from .ops import LogProbs, linear_logprobs, logprobs_from_logits
 
-__all__ = ["LogProbs", "linear_logprobs", "logprobs_from_logits"]
+__all__ = ["Actor", "LogProbs", "linear_logprobs", "logprobs_from_logits", "split_batch"]

@@ -22,6 +22,12 @@ def check_count(name: str, value: object, minimum: int = 0) -> int:
     return int(value)
 
 
+def check_flag(name: str, value: object) -> bool:
+    if value is not None and value not in (0, 1):
+        raise TypeError(f"{name}={value!r} is not a flag; pass True or False.")
+    return bool(value)
+
+
 def check_tensor(name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")

@@ -26,7 +26,9 @@ class Problem:
     labels: Tensor  # (N,), all inside the vocabulary
     form: Form
 
-    def tile(self, rows: slice | Tensor, columns: slice = slice(0, None)) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    def tile(
+        self, rows: slice | Tensor, columns: slice = slice(0, None)
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         bias = None if self.bias is None else self.bias[columns]
         labels = self.labels[rows] - columns.start if columns.start else self.labels[rows]
         return self.hidden[rows], self.weight[columns], bias, labels

@@ -29,7 +29,12 @@ def reweigh(
 
 @triton.jit
 def _row_start(
-    logits: tl.tensor, row: tl.tensor, inner: tl.tensor, outer_stride: tl.tensor, inner_stride: tl.tensor, ALIGN: tl.constexpr
+    logits: tl.tensor,
+    row: tl.tensor,
+    inner: tl.tensor,
+    outer_stride: tl.tensor,
+    inner_stride: tl.tensor,
+    ALIGN: tl.constexpr,
 ) -> tl.tensor:
     return logits + (row // inner * outer_stride + row % inner * inner_stride) * ALIGN
 

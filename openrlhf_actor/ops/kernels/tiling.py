@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ class Tiling:
 def describe(device: torch.device) -> Gpu:
     if device.type == "cpu":  # the interpreter takes Hopper's path
         return Gpu(90, 3, 227 << 10)
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or found.major < 8:
         raise RuntimeError(f"{device} is a {found.name}; the kernels need an NVIDIA GPU, Ampere or later.")
     return Gpu(10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin)

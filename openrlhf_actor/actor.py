@@ -1,0 +1,164 @@
+"""The public `Actor`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+
+from . import attention, scoring
+from .arguments import check_count, check_flag, check_positive, check_tensor
+from .call import Call, failing_together
+from .layout import read_batch
+from .loading import LoadOptions, load
+from .ops import DEFAULT_SAVED_BYTES
+from .probe import Profile, probe
+from .ring import Ring
+from .wrappers import base_model, unwrapped
+
+
+class Actor(nn.Module):
+    """A causal language model that returns the log-probabilities of given tokens. docs/api.md lists every option.
+
+    All parameters live in `model`, which a trainer may replace with a DeepSpeed, FSDP, DDP or compiled wrapper.
+    """
+
+    def __init__(
+        self,
+        pretrain_or_model: str | os.PathLike[str] | nn.Module,
+        use_flash_attention_2: bool = False,
+        bf16: bool = True,
+        load_in_4bit: bool = False,
+        lora_rank: int = 0,
+        lora_alpha: float = 16,
+        lora_dropout: float = 0,
+        target_modules: str | list[str] | None = None,
+        ds_config: dict[str, Any] | None = None,
+        device_map: Any = None,
+        packing_samples: bool = False,
+        temperature: float = 1.0,
+        use_liger_kernel: bool = False,
+        *,
+        attn_implementation: str | None = None,
+        param_dtype: str | None = None,
+        experts_implementation: str | None = None,
+        freeze_visual_encoder: bool = False,
+        share_prefixes: bool | None = None,
+        max_saved_bytes: int = DEFAULT_SAVED_BYTES,
+        trust_remote_code: bool = False,
+        model_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.temperature = check_positive("temperature", temperature)
+        self.max_saved_bytes = check_count("max_saved_bytes", max_saved_bytes)
+        self.packing_samples = check_flag("packing_samples", packing_samples)
+        self.share_prefixes = None if share_prefixes is None else check_flag("share_prefixes", share_prefixes)
+        if share_prefixes and not packing_samples:
+            raise ValueError("share_prefixes=True shares tokens of a packed batch; pass packing_samples=True as well.")
+        options = LoadOptions(
+            use_flash_attention_2=use_flash_attention_2,
+            bf16=bf16,
+            load_in_4bit=load_in_4bit,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            lora_dropout=lora_dropout,
+            target_modules=target_modules,
+            ds_config=ds_config,
+            device_map=device_map,
+            packing_samples=self.packing_samples,
+            use_liger_kernel=use_liger_kernel,
+            attn_implementation=attn_implementation,
+            param_dtype=param_dtype,
+            experts_implementation=experts_implementation,
+            freeze_visual_encoder=freeze_visual_encoder,
+            trust_remote_code=trust_remote_code,
+            model_kwargs=model_kwargs,
+        )
+        self.model = load(pretrain_or_model, options)
+        self.is_vlm = False
+        self._attention = options.attention
+        self._profile: Profile | None = None
+
+    def forward(
+        self,
+        sequences: Tensor,
+        action_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_output: bool = False,
+        allgather_logits: bool = False,
+        return_logprobs: bool = False,
+        ring_attn_group: "torch.distributed.ProcessGroup | None" = None,
+        packed_seq_lens: Sequence[int] | Tensor | None = None,
+        return_entropy: bool = False,
+        *,
+        return_logits: bool = False,
+        **mm_inputs: Any,
+    ) -> Any:
+        """Scores `sequences` (B, S). Column t of a (B, S - 1) result belongs to token t + 1, and is 0 if unscored.
+
+        Returns fp32 log-probabilities: (B, A) for an `action_mask` (B, A) over the last A tokens, or (B, S - 1)
+        with `return_logprobs`. `return_output` makes that a pair with an output that holds `entropy`, `logits`
+        and `aux_loss` as asked for; on its own it returns just the output, with logits.
+        """
+        wants_log_probs = action_mask is not None or bool(return_logprobs)
+        call = Call(
+            log_probs=wants_log_probs,
+            entropy=bool(return_entropy),
+            output=bool(return_output),
+            logits=bool(return_logits) or not wants_log_probs,
+            padded_logits=bool(allgather_logits) or not self.packing_samples,
+            packing=self.packing_samples,
+            share=self.share_prefixes,
+            temperature=self.temperature,
+            max_saved_bytes=self.max_saved_bytes,
+        )
+        ring = None if ring_attn_group is None else Ring.of(ring_attn_group)
+        device = sequences.device if isinstance(sequences, Tensor) else torch.device("cpu")
+        with failing_together(ring, device):
+            check_tensor("sequences", sequences)
+            if mm_inputs:
+                raise TypeError(f"forward() got unexpected keywords {list(mm_inputs)}; leave them out.")
+            profile = self._probed(device)
+            call.check(profile, ring)
+            batch = read_batch(sequences, attention_mask, action_mask, packed_seq_lens, profile.limits)
+        if ring is not None:
+            ring.agree(call.digest(batch, profile), device)
+            ring = ring if ring.size > 1 else None
+
+        layout = call.lay_out(batch, profile, ring)
+        plan = None
+        if attention.is_installed(base_model(self.model)):
+            plan = attention.Plan(layout.segments, attention.choose_kernel(self._attention), ring)
+        computed = scoring.run(self.model, profile, call, layout, plan, device, mm_inputs)
+        log_probs, output = scoring.restore(computed, call, layout, ring)
+
+        if log_probs is None or not call.log_probs:
+            return output
+        if action_mask is not None:
+            log_probs = log_probs[:, log_probs.shape[1] - action_mask.shape[1] :].contiguous()
+        return (log_probs, output) if call.output else log_probs
+
+    def _probed(self, device: torch.device) -> Profile:
+        if self._profile is None or not self._profile.describes(self.model, self.packing_samples):
+            self._profile = probe(self.model, device, self.packing_samples)
+        return self._profile
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
+        """Recomputes each layer in backward. Not reentrant, unless `use_reentrant` says so."""
+        model = base_model(self.model)
+        enable = getattr(model, "activation_checkpointing_enable", None)  # its name in newer transformers
+        settings = {"use_reentrant": False, **(gradient_checkpointing_kwargs or {})}
+        if enable is None:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=settings)
+        else:
+            enable(activation_checkpointing_kwargs=settings)
+
+    def gradient_checkpointing_disable(self) -> None:
+        model = base_model(self.model)
+        getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
+
+    def print_trainable_parameters(self) -> None:
+        trainable, total = PeftModel.get_nb_trainable_parameters(unwrapped(self.model))
+        print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")

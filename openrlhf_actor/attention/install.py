@@ -1,0 +1,64 @@
+"""Switches one model, and no other, to this package's attention."""
+
+import copy
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from ..wrappers import configs, model_name
+from .interface import NAME, CannotPack, register
+from .kernels import choose_kernel, require_kernel
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
+
+
+def _obstacle(model: Any) -> str | None:
+    """What the model's structure already rules out. Its behaviour is probed before the first forward."""
+    config = model.config.get_text_config(decoder=True)
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
+    if others := sorted(set(kinds) - _PLAIN_LAYERS):
+        return f"it has layers of type {others}"
+    if not model._can_set_attn_implementation():
+        return "it does not use transformers' attention interface"
+    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+        return "its activated LoRA adapter looks for one invocation in each row"
+    return None
+
+
+def check_choice(name: str | None, packing: bool) -> None:
+    """Raises for an `attn_implementation` that is not installed, or cannot pack. Needs no model."""
+    require_kernel(name)
+    if packing:
+        choose_kernel(name)
+
+
+def prepare(model: Any, name: str | None, packing: bool) -> None:
+    """Installs this package's attention where packing needs it or it is the better default, else sets `name`."""
+    obstacle = _obstacle(model)
+    if packing and obstacle:
+        raise CannotPack(obstacle).about(model_name(model))
+    # transformers runs a softcap or sinks eagerly, or leaves the softcap out.
+    special = any(getattr(config, "attn_logit_softcapping", None) for config in configs(model)) or any(
+        parameter.endswith(".sinks") for parameter, _ in model.named_parameters()
+    )
+    if packing or (special and not obstacle and name in (None, "sdpa") and not model.config.sub_configs):
+        register()
+        _switch(model, NAME)
+    elif name not in (None, model.config._attn_implementation):
+        _switch(model, name)
+        if model.config._attn_implementation != name:
+            raise ValueError(f"{model_name(model)} cannot switch to attn_implementation={name!r}; leave it out.")
+
+
+def is_installed(model: Any) -> bool:
+    return model.config._attn_implementation == NAME
+
+
+def _switch(model: Any, name: str | None) -> None:
+    copies: dict[int, Any] = {}  # other models may have been built from the same config object
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(config, copies)
+    text = model.config.get_text_config(decoder=True)
+    subs = {key: name for key in model.config.sub_configs if getattr(model.config, key, None) is text}
+    model.set_attn_implementation({"": name, **subs} if subs else name)

@@ -1,0 +1,145 @@
+"""Checks a caller's tensors, and reduces them to the real tokens."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..arguments import check_count, check_tensor, check_token_ids
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a model can look up without indexing out of bounds."""
+
+    inputs: int | None = None
+    labels: int | None = None
+    positions: int | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The T real tokens in row-major order, called plain order, cut into non-empty samples."""
+
+    shape: tuple[int, int]  # the caller's (B, S)
+    tokens: Indices  # (T,)
+    places: Indices  # (T,) flat positions in (B, S)
+    bounds: Indices  # (samples + 1,) offsets into tokens
+    scored: Indices  # the tokens whose log-probability is wanted; none starts a sample
+
+    @property
+    def lengths(self) -> Indices:
+        return np.diff(self.bounds)
+
+    @property
+    def columns(self) -> Indices:
+        """Where each scored token's result goes, flat in (B, S - 1)."""
+        places = self.places[self.scored]
+        return places - places // self.shape[1] - 1
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha1(repr((self.shape, len(self.tokens), len(self.bounds))).encode(), usedforsecurity=False)
+        for array in self.tokens, self.places, self.bounds, self.scored:
+            digest.update(array.data)
+        return digest.digest()
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """`arange(start, start + length)` for each pair, end to end."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def offsets(lengths: Indices) -> Indices:
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
+
+
+def read_batch(
+    sequences: Tensor,
+    attention_mask: Tensor | None = None,
+    action_mask: Tensor | None = None,
+    packed_seq_lens: Sequence[int] | Tensor | None = None,
+    limits: Limits = Limits(),
+) -> Batch:
+    """Without `action_mask`, every token that follows another is scored. Padding may hold any id."""
+    if check_token_ids("sequences", sequences).ndim != 2 or 0 in sequences.shape:
+        raise ValueError(f"sequences has shape {tuple(sequences.shape)}; pass (batch, length), with neither size 0.")
+    rows, width = sequences.shape
+    places = np.arange(rows * width)
+    if attention_mask is not None:
+        if check_tensor("attention_mask", attention_mask).shape != sequences.shape:
+            raise ValueError(
+                f"attention_mask has shape {tuple(attention_mask.shape)}; pass the shape of sequences, {(rows, width)}."
+            )
+        places = np.flatnonzero(_flags("attention_mask", attention_mask))
+    tokens = sequences.cpu().long().numpy().reshape(-1)[places]
+
+    if packed_seq_lens is None:
+        bounds = np.unique(np.searchsorted(places, np.arange(rows + 1) * width))
+    else:
+        bounds = np.unique(_declared_bounds(packed_seq_lens, places, rows, width))
+
+    wanted = np.ones(len(tokens), bool) if action_mask is None else _actions(action_mask, rows, width)[places]
+    wanted[bounds[:-1]] = False
+    batch = Batch((rows, width), tokens, places, bounds, np.flatnonzero(wanted))
+    _check_limits(batch, limits)
+    return batch
+
+
+def _flags(name: str, mask: Tensor) -> NDArray[np.bool_]:
+    mask = mask.detach().cpu()
+    values = (mask.double() if mask.is_floating_point() else mask).numpy()
+    flags = values.astype(bool)
+    if (values != flags).any():
+        hint = " Give sample boundaries in packed_seq_lens." if name == "attention_mask" else ""
+        raise ValueError(f"{name} holds {values[values != flags][0]}; a mask holds only 0 and 1.{hint}")
+    return flags
+
+
+def _actions(action_mask: Tensor, rows: int, width: int) -> NDArray[np.bool_]:
+    shape = tuple(check_tensor("action_mask", action_mask).shape)
+    if len(shape) != 2 or shape[0] != rows or shape[1] >= width:
+        raise ValueError(
+            f"action_mask has shape {shape} and sequences {(rows, width)}; "
+            f"pass ({rows}, A) for the last A tokens, with A at most {width - 1}."
+        )
+    actions = np.zeros((rows, width), bool)
+    actions[:, width - shape[1] :] = _flags("action_mask", action_mask)
+    return actions.reshape(-1)
+
+
+def _declared_bounds(declared: Sequence[int] | Tensor, places: Indices, rows: int, width: int) -> Indices:
+    """The lengths may count the row's columns or only its real tokens."""
+    listed = declared.tolist() if isinstance(declared, Tensor | np.ndarray) else declared
+    if not isinstance(listed, Sequence):
+        raise TypeError(f"packed_seq_lens={declared!r} is not a sequence; pass a list of sample lengths.")
+    if rows != 1:
+        raise ValueError(f"packed_seq_lens describes one row, but sequences has {rows}; pass one row, or drop it.")
+    bounds = offsets(np.array([check_count(f"packed_seq_lens[{i}]", n) for i, n in enumerate(listed)], np.int64))
+    if bounds[-1] == width:
+        return np.searchsorted(places, bounds)
+    if bounds[-1] != len(places):
+        raise ValueError(
+            f"packed_seq_lens adds up to {bounds[-1]}, but the row has {width} columns and {len(places)} real tokens; "
+            "make it add up to either."
+        )
+    return bounds
+
+
+def _check_limits(batch: Batch, limits: Limits) -> None:
+    for tokens, limit in (batch.tokens, limits.inputs), (batch.tokens[batch.scored], limits.labels):
+        bad = tokens[(tokens < 0) | (tokens >= (limit or np.iinfo(np.int64).max))]
+        if bad.size:
+            raise ValueError(
+                f"sequences holds token id {bad[0]}, outside the model's vocabulary of {limit}; "
+                "use the model's own tokenizer, or mark that position as padding in attention_mask."
+            )
+    longest = batch.lengths.max(initial=0)
+    if limits.positions is not None and longest > limits.positions:
+        raise ValueError(
+            f"sequences holds a sample of {longest} tokens, but the model has {limits.positions} positions; shorten it."
+        )

@@ -1,0 +1,35 @@
+"""What a layout is."""
+
+from dataclasses import dataclass
+
+from .batch import Batch, Indices
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of this rank's tokens, each attending causally to a list of keys that ends with the run itself."""
+
+    query_bounds: Indices  # (segments + 1,)
+    key_bounds: Indices  # (segments + 1,) offsets into keys
+    keys: Indices | None  # slots; None when each segment's keys are just its own tokens
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One rank's share of a batch.
+
+    Every rank feeds the model the same number N of tokens; a slot is `rank * N + position`.
+    Tokens that belong to no sample are fillers. There is always at least one token and one row,
+    so that every rank runs every module and every collective.
+    """
+
+    batch: Batch
+    input_ids: Indices  # (1, N) when packed, else (samples, longest)
+    position_ids: Indices | None  # None: the model counts from 0 in each row
+    uses: Indices  # like input_ids: how many of the batch's tokens each stands for; 0 for a filler
+    segments: Segments
+    slots: Indices  # (T,) where each token of the batch is computed
+    rows: Indices  # (M,) flat positions whose output this rank scores
+    labels: Indices  # (M,)
+    row_capacity: int  # the largest M of any rank
+    results: Indices  # for each of batch.scored, `rank * row_capacity + row`

@@ -1,0 +1,36 @@
+"""The layout without packing: one sample a row, moved to the left."""
+
+import numpy as np
+
+from .batch import Batch, ranges
+from .layout import Layout, Segments
+
+
+def pad(batch: Batch) -> Layout:
+    """With all padding on the right, any causal model sees each sample as if it were alone.
+
+    Masks and position ids cannot promise that: recurrent layers carry padding in their state,
+    windows count it, and some models ignore position ids.
+    """
+    lengths = batch.lengths
+    shape = max(1, len(lengths)), int(lengths.max(initial=1))
+    slots = ranges(np.arange(len(lengths)) * shape[1], lengths)
+    input_ids, uses = np.zeros((2, *shape), np.int64)
+    input_ids.reshape(-1)[slots], uses.reshape(-1)[slots] = batch.tokens, 1
+    uses[0, 0] = 1  # a batch of padding still needs one key to attend to
+    bounds = np.arange(shape[0] + 1) * shape[1]
+    rows, labels = slots[batch.scored - 1], batch.tokens[batch.scored]
+    if not len(rows):
+        rows = labels = np.zeros(1, np.int64)
+    return Layout(
+        batch=batch,
+        input_ids=input_ids,
+        position_ids=None,
+        uses=uses,
+        segments=Segments(bounds, bounds, None),
+        slots=slots,
+        rows=rows,
+        labels=labels,
+        row_capacity=len(rows),
+        results=np.arange(len(batch.scored)),
+    )

@@ -1,0 +1,195 @@
+"""Finds out what a model does by running it on a few tokens, once, before its first real forward.
+
+Names in configs mislead, and flags such as `_supports_attention_backend` promise too much; behaviour does not.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import traits
+from .attention import CannotPack, Options, Plan, planned
+from .balance import find_top_k
+from .head import PostHead, output_layer, replaced, same_values
+from .layout import Limits, Segments
+from .wrappers import base_model, configs, model_name, needs_wrapper, unwrapped
+
+_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: nn.Module  # the unwrapped model that was probed
+    packing: bool
+    configs: list[Any]
+    limits: Limits
+    noise: list[tuple[Any, str]]
+    post_head: PostHead | None  # None: only the model's real logits will do
+    has_aux_loss: bool
+    top_k: int | None  # of `balance_loss`, if that is the model's aux_loss
+
+    def describes(self, model: nn.Module, packing: bool) -> bool:
+        config = base_model(model).config
+        return unwrapped(model) is self.model and packing == self.packing and any(c is config for c in self.configs)
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.model.training and any(getattr(owner, name) > 0 for owner, name in self.noise)
+
+
+def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
+    """Raises for a model that cannot be scored, or packed. Collective when the weights are sharded."""
+    bare = unwrapped(model)
+    _check_device(model, device)
+    runner = model if needs_wrapper(model) else bare
+    inputs = traits.input_vocabulary(model)
+    ids = (torch.arange(2 * _TOKENS, device=device).view(2, _TOKENS) * 7 + 11) % (inputs or 2)
+    ids[1, : _TOKENS // 2] = ids[0, : _TOKENS // 2]
+
+    def run(input_ids: Tensor, **kwargs: Any) -> Any:
+        return runner(input_ids=input_ids, use_cache=False, return_dict=True, **kwargs)
+
+    with _undisturbed(model, device):
+        output = run(ids, **({"output_router_logits": True} if traits.has_router(model) else {}))
+        logits = output.get("logits")
+        if logits is None or logits.shape[:-1] != ids.shape:
+            raise ValueError(
+                f"{model_name(model)} gives no row of logits for each token; pass a causal language model."
+            )
+        coarse = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in model.parameters())
+        tolerance = 0.1 if coarse or logits.element_size() < 4 else 2e-4
+        if _differ(logits[0, : _TOKENS // 2], logits[1, : _TOKENS // 2], tolerance):
+            raise ValueError(
+                f"{model_name(model)} lets a token see later ones, so its outputs are not log-probabilities; "
+                "pass a causal model (for an encoder, set is_decoder=True in its config)."
+            )
+        if packing:
+            try:
+                _check_packing(run, configs(model), ids, logits, tolerance)
+            except CannotPack as reason:
+                raise reason.about(model_name(model)) from reason
+        aux_loss = output.get("aux_loss")
+        return Profile(
+            model=bare,
+            packing=packing,
+            configs=configs(model),
+            limits=Limits(inputs, logits.shape[-1], traits.position_limit(model)),
+            noise=traits.noise_settings(bare),
+            post_head=_post_head(run, output_layer(model), ids),
+            has_aux_loss=isinstance(aux_loss, Tensor),
+            top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
+        )
+
+
+def _check_device(model: nn.Module, device: torch.device) -> None:
+    """Sharded and offloaded weights rest on another device than the one they compute on."""
+    homes = {p.device for p in model.parameters()}
+    managed = needs_wrapper(model) or any(hasattr(p, "device_mesh") for p in model.parameters())
+    if len(homes) == 1 and device not in homes and not managed and not hasattr(base_model(model), "_hf_hook"):
+        raise ValueError(f"sequences is on {device} but the model is on {homes.pop()}; move them to one device.")
+
+
+@contextmanager
+def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Evaluation mode; the modules' modes and the random state come back as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _differ(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    """Whether two (T, V) logits disagree. Rounding flips a few tokens; a fault shows in most."""
+    a, b = (t.float().log_softmax(-1).clamp(min=-1e4) for t in (a, b))
+    return bool((a - b).norm(dim=-1).quantile(0.6) > tolerance * (a - a.mean(0)).norm(dim=-1).median() + 1e-5)
+
+
+def _check_packing(run: Callable[..., Any], configs: list[Any], ids: Tensor, logits: Tensor, tolerance: float) -> None:
+    """Apart from our attention, the model must treat each token by its id and its position id alone."""
+    positions = torch.arange(_TOKENS, device=ids.device)
+    calls = []
+
+    def tokenwise(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
+        calls.append(options)
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        return v * (1 + torch.tanh((q + k).float().sum(-1, keepdim=True) * options.scale) / 2).to(v.dtype)
+
+    there_and_back = torch.cat([positions, positions.flip(0)])[None]
+    bounds = np.array([0, 2 * _TOKENS])
+    try:
+        counted = run(ids, position_ids=positions.expand_as(ids).contiguous())["logits"]
+        with planned(configs, Plan(Segments(bounds, bounds, None), tokenwise)):
+            mask = torch.ones_like(there_and_back)
+            packed = run(ids[0, there_and_back], position_ids=there_and_back, attention_mask=mask)["logits"][0]
+    except (AttributeError, IndexError, TypeError) as error:
+        raise CannotPack(f"it fails on position ids or on a packed mask ({error})") from error
+    if not calls:
+        raise CannotPack("it never calls transformers' attention interface")
+    if _differ(logits[0], counted[0], tolerance):
+        raise CannotPack("its position ids do not count from 0")
+    if _differ(packed[:_TOKENS], packed[_TOKENS:].flip(0), tolerance):
+        raise CannotPack("it mixes tokens outside attention, or ignores position ids")
+
+
+def _post_head(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) -> PostHead | None:
+    """Puts known values in the place of the output layer's result, and fits what comes out of the model."""
+    if layer is None:
+        return None
+    width = getattr(layer, "out_features", None)
+    seen: list[bool] = []
+    known: list[Tensor] = []
+
+    def inject(*args: Tensor) -> Tensor:
+        ladder = torch.logspace(-3, 4, 29, device=args[0].device, dtype=torch.float32)
+        steps = torch.arange(ids.numel() * (width or 0), device=args[0].device).view(*ids.shape, -1)
+        known.append(torch.cat([ladder, -ladder])[steps % 58])
+        seen.append(len(args) == 1 and args[0].shape[:-1] == ids.shape)
+        return known[-1].clone()
+
+    def compare(out: Tensor) -> Tensor:
+        seen.append(same_values(out, known[-1]))
+        return out
+
+    if width is None:
+        return None
+    try:
+        with replaced(layer, inject, compare):
+            logits = run(ids)["logits"]
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError):  # code after the layer that takes only the layer's own dtype or shape
+        return None
+    if seen != [True, True] or logits.shape != known[0].shape:
+        return None
+    return _fit(known[0].cpu().double().flatten(), logits.cpu().double().flatten())
+
+
+def _fit(known: Tensor, got: Tensor) -> PostHead | None:
+    def tidy(value: float) -> float:
+        return float(f"{value:.6g}") if math.isclose(float(f"{value:.6g}"), value, rel_tol=2e-7) else value
+
+    top = int(known.argmax())
+    scale, cap = tidy(float(got[top] / known[top])), tidy(float(got[top]))
+    if scale > 0 and torch.allclose(got, scale * known, rtol=2e-6, atol=0):
+        return PostHead(scale, None)
+    if cap > 0:
+        small = (known > 0) & (got < cap / 4)
+        scale = tidy(float((cap * torch.atanh(got[small] / cap) / known[small]).mean()))
+        if scale > 0 and torch.allclose(got, cap * torch.tanh(scale * known / cap), rtol=2e-6, atol=0):
+            return PostHead(scale, cap)
+    return None

@@ -1,0 +1,44 @@
+"""Facts about a model that can be read from its modules and config."""
+
+import re
+from typing import Any
+
+from torch import Tensor, nn
+
+from .wrappers import base_model, configs
+
+_NOISE = re.compile(r"(?!summary|classifier).*(dropout|pdrop|layerdrop|jitter|drop_prob|drop_path)")
+_POSITION_TABLE = re.compile(r"(.*\.)?(wpe|positions?_embed(ding)?s?|embed_positions|pos_encoding)")
+
+
+def has_router(model: nn.Module) -> bool:
+    return any(hasattr(config, "output_router_logits") for config in configs(model))
+
+
+def noise_settings(model: nn.Module) -> list[tuple[Any, str]]:
+    """Attributes that make a training forward random while they are above 0."""
+    found: list[tuple[Any, str]] = []
+    for owner in *model.modules(), *configs(model):
+        if isinstance(owner, nn.modules.dropout._DropoutNd):
+            found.append((owner, "p"))
+        found += [(owner, name) for name, value in vars(owner).items() if type(value) is float and _NOISE.match(name)]
+    return found
+
+
+def input_vocabulary(model: nn.Module) -> int | None:
+    table = base_model(model).get_input_embeddings()
+    return next((module.num_embeddings for module in table.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def position_limit(model: nn.Module) -> int | None:
+    """The longest sample of a model that looks its positions up in a table."""
+    base = base_model(model)
+    limit = getattr(base.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    for name, table in *base.named_modules(), *base.named_buffers():
+        if limit is None or not _POSITION_TABLE.fullmatch(name):
+            continue
+        if isinstance(table, nn.Embedding) and 0 <= table.num_embeddings - limit <= 2:
+            return limit if table.padding_idx is None else min(limit, table.num_embeddings - table.padding_idx - 1)
+        if isinstance(table, Tensor) and table.shape[:1] == (limit,):
+            return limit
+    return None

@@ -1,0 +1,46 @@
+"""Looks through what trainers wrap a model in: DeepSpeed, FSDP, DDP, torch.compile and peft."""
+
+from typing import Any
+
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+def _first(model: nn.Module, kinds: Any) -> Any:
+    for module in model.modules():
+        if isinstance(module, kinds):
+            return module
+    raise TypeError(f"The model is a {type(model).__name__} that holds no transformers model; pass a causal model.")
+
+
+def unwrapped(model: nn.Module) -> Any:
+    """The peft or transformers model inside the trainer's wrappers."""
+    return _first(model, (PeftModel, PreTrainedModel))
+
+
+def base_model(model: nn.Module) -> Any:
+    """The transformers model, under peft too."""
+    return _first(model, PreTrainedModel)
+
+
+def without_fsdp(module: nn.Module) -> nn.Module:
+    return getattr(module, "_fsdp_wrapped_module", module)
+
+
+def needs_wrapper(model: nn.Module) -> bool:
+    """Whether weights are whole only during a call of `model` itself, as under ZeRO-3 and FSDP 1."""
+    return any(hasattr(p, "ds_id") for p in model.parameters()) or any(
+        without_fsdp(module) is not module for module in model.modules()
+    )
+
+
+def configs(model: nn.Module) -> list[Any]:
+    """Every distinct config that a module of the model reads."""
+    held = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
+
+
+def model_name(model: nn.Module) -> str:
+    base = base_model(model)
+    return f"{type(base).__name__} ({base.config.model_type})"

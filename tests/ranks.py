@@ -1,0 +1,35 @@
+"""Runs test cases on real processes over gloo. Start-up is slow, so one set of processes runs many cases."""
+
+import datetime
+import os
+import pickle
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+def run_cases(cases, ranks):
+    """Calls each of `cases`, a dict of picklable functions, on every rank. Returns {name: traceback or None}."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_serve, (cases, ranks, folder), nprocs=ranks)
+        reports = [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
+    return {name: "\n".join(report[name] for report in reports if report[name]) or None for name in cases}
+
+
+def _serve(rank, cases, ranks, folder):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")  # one card
+    torch.set_num_threads(1)
+    patience = datetime.timedelta(seconds=120)  # a hang becomes a failure
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks, timeout=patience)
+    report = dict.fromkeys(cases)
+    for name, case in cases.items():
+        try:
+            torch.manual_seed(0)
+            case()
+        except BaseException:  # pytest's failures are not Exceptions
+            report[name] = f"rank {rank}: {traceback.format_exc()}"
+    Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(report))
+    dist.destroy_process_group()
