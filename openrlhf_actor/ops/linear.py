@@ -101,8 +101,8 @@ def _forward(
     saved = slabs.allocate(hidden, len(weight), budget, trained)
     with torch.autocast(hidden.device.type, enabled=False):
         if len(hidden):
-            slabs.forward(slabs.Problem(hidden, weight, bias, labels, form), saved)
-        return summarise(Rows(*saved.rows), form), *saved
+            slabs.forward(slabs.Problem(hidden, weight, bias, labels, form), slabs.view(*saved))
+        return summarise(Rows(*saved[0]), form), *saved
 
 
 @_forward.register_fake
@@ -131,7 +131,7 @@ def _backward(
         return [tensor.new_zeros(tensor.shape) for tensor in inputs]
     problem = slabs.Problem(hidden, weight, bias, labels, Form(temperature, scale, softcap))
     with torch.autocast(hidden.device.type, enabled=False):
-        grads = slabs.backward(problem, slabs.Saved(*saved), upstream, wanted)
+        grads = slabs.backward(problem, slabs.view(*saved), upstream, wanted)
     return [grad.to(tensor.dtype) for grad, tensor in zip(_chosen(grads, wanted), inputs, strict=True)]
 
 

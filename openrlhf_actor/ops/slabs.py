@@ -15,6 +15,7 @@ _ALIGN = 256  # slabs start on tile boundaries, and their rows on cache lines
 # Past this sum a row is redone with its true maximum as the shift. fp32 would hold 2**127,
 # but `hidden * gradient / sum` must stay clear of underflow too.
 _LARGEST_SUM = 2.0**64
+_SLACK = 2  # elements; torch.compile specialises on sizes of 0 and 1
 _FREE_WORKSPACE = 512 << 20  # backward's accumulator counts against the budget beyond this
 
 
@@ -86,23 +87,34 @@ def _product(out: Tensor, left: Tensor, right: Tensor, *, add: bool, alpha: floa
         out.copy_(total)
 
 
-def allocate(hidden: Tensor, vocabulary: int, budget: int, trained: bool) -> Saved:
-    """Spends `budget` bytes on what spares backward the most products. Sizes may be symbolic."""
+def allocate(hidden: Tensor, vocabulary: int, budget: int, trained: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Buffers for `Saved`, spending `budget` bytes on what spares backward the most products.
+
+    Sizes may be symbolic. The buffers are flat and never empty, so that torch.compile has nothing to branch on.
+    Its disk cache does not see this function: a change of shapes here needs a new operator name.
+    """
     rows, width = hidden.shape
-    columns = pulled = 0
+    accumulator = 4 * torch.sym_max(1, rows) * width
+    kept = pulled = 0
     if hidden.dtype != torch.float16:  # E needs fp32's exponent range
-        accumulator = 4 * rows * width
         if trained:
             spare = torch.sym_max(0, budget - torch.sym_max(0, accumulator - _FREE_WORKSPACE))
             fit = spare // (torch.sym_max(1, rows) * hidden.element_size() * _ALIGN) * _ALIGN
-            columns = torch.sym_min(fit, _round_up(vocabulary))
-        elif budget and accumulator <= budget:
-            pulled = width
-    return Saved(
+            kept = torch.sym_min(fit, _round_up(vocabulary))
+        else:
+            pulled = width * torch.sym_min(1, budget // accumulator)
+    return (
         hidden.new_empty(4, rows, dtype=torch.float32),
-        hidden.new_empty(rows, columns),
-        hidden.new_empty(rows, pulled, dtype=torch.float32),
+        hidden.new_empty(rows * kept + _SLACK),
+        hidden.new_empty(rows * pulled + _SLACK, dtype=torch.float32),
     )
+
+
+def view(rows: Tensor, kept: Tensor, pulled: Tensor) -> Saved:
+    kept, pulled = (
+        flat[:-_SLACK].view(rows.shape[1], (len(flat) - _SLACK) // rows.shape[1]) for flat in (kept, pulled)
+    )
+    return Saved(rows, kept, pulled)
 
 
 def forward(problem: Problem, saved: Saved) -> None:

@@ -1,0 +1,58 @@
+"""Timing, memory and the record of a run, shared by the benchmarks."""
+
+import importlib.metadata
+import json
+import platform
+import random
+import statistics
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+Key = TypeVar("Key", bound=Hashable)
+RESULTS = Path(__file__).with_name("results")
+GIB = 1 << 30
+
+
+def milliseconds(cases: Mapping[Key, Callable[[], object]], rounds: int, calls: int) -> dict[Key, float]:
+    """Each case's median over shuffled rounds, so that heat and clock drift fall on all alike. Warm them up first."""
+    times: dict[Key, list[float]] = {key: [] for key in cases}
+    order, shuffler = list(cases), random.Random(0)
+    for _ in range(rounds):
+        shuffler.shuffle(order)
+        for key in order:
+            cases[key]()  # lets the allocator settle after the previous case
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            torch.cuda.synchronize()
+            start.record()
+            for _ in range(calls):
+                cases[key]()
+            end.record()
+            end.synchronize()
+            times[key].append(start.elapsed_time(end) / calls)
+    return {key: round(statistics.median(values), 3) for key, values in times.items()}
+
+
+def extra_gib(case: Callable[[], object]) -> float:
+    """Peak allocated memory over what was held before, results and gradients included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    case()
+    return round((torch.cuda.max_memory_allocated() - before) / GIB, 3)
+
+
+def record(path: Path, rows: list[dict[str, Any]], packages: list[str], **method: object) -> None:
+    """Writes the rows, one a line, under the hardware and versions."""
+    installed = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    header = {
+        "gpu": torch.cuda.get_device_name(),
+        "cuda": torch.version.cuda,
+        "python": platform.python_version(),
+        "versions": {name: installed.get(name) for name in ["torch", "triton", *packages]},
+        **method,
+    }
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+    body = ",\n".join(f"  {json.dumps(row)}" for row in rows)
+    path.write_text("\n".join(["{", *lines, ' "rows": [', body, " ]", "}", ""]))
