@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from . import attention, scoring
+from . import attention, scoring, vision
 from .arguments import check_count, check_flag, check_positive, check_tensor
 from .call import Call, failing_together
 from .layout import read_batch
 from .loading import LoadOptions, load
 from .ops import DEFAULT_SAVED_BYTES
 from .probe import Profile, probe
+from .reference import adapter_off
 from .ring import Ring
 from .wrappers import base_model, unwrapped
 
@@ -77,7 +79,7 @@ class Actor(nn.Module):
             model_kwargs=model_kwargs,
         )
         self.model = load(pretrain_or_model, options)
-        self.is_vlm = False
+        self.is_vlm = vision.has_vision(base_model(self.model).config)
         self._attention = options.attention
         self._profile: Profile | None = None
 
@@ -100,7 +102,8 @@ class Actor(nn.Module):
 
         Returns fp32 log-probabilities: (B, A) for an `action_mask` (B, A) over the last A tokens, or (B, S - 1)
         with `return_logprobs`. `return_output` makes that a pair with an output that holds `entropy`, `logits`
-        and `aux_loss` as asked for; on its own it returns just the output, with logits.
+        and `aux_loss` as asked for; on its own it returns just the output, with logits. `mm_inputs` are what a
+        vision-language model's processor returns beside the token ids and the attention mask.
         """
         wants_log_probs = action_mask is not None or bool(return_logprobs)
         call = Call(
@@ -118,8 +121,7 @@ class Actor(nn.Module):
         device = sequences.device if isinstance(sequences, Tensor) else torch.device("cpu")
         with failing_together(ring, device):
             check_tensor("sequences", sequences)
-            if mm_inputs:
-                raise TypeError(f"forward() got unexpected keywords {list(mm_inputs)}; leave them out.")
+            mm_inputs = vision.check_inputs(self.model, mm_inputs, self.packing_samples)
             profile = self._probed(device)
             call.check(profile, ring)
             batch = read_batch(sequences, attention_mask, action_mask, packed_seq_lens, profile.limits)
@@ -128,8 +130,9 @@ class Actor(nn.Module):
             ring = ring if ring.size > 1 else None
 
         layout = call.lay_out(batch, profile, ring)
+        mm_inputs = vision.lay_out(self.model, mm_inputs, layout, device)
         plan = None
-        if attention.is_installed(base_model(self.model)):
+        if attention.is_installed(base_model(self.model)) and not mm_inputs:
             plan = attention.Plan(layout.segments, attention.choose_kernel(self._attention), ring)
         computed = scoring.run(self.model, profile, call, layout, plan, device, mm_inputs)
         log_probs, output = scoring.restore(computed, call, layout, ring)
@@ -144,6 +147,10 @@ class Actor(nn.Module):
         if self._profile is None or not self._profile.describes(self.model, self.packing_samples):
             self._profile = probe(self.model, device, self.packing_samples)
         return self._profile
+
+    def reference(self) -> AbstractContextManager[None]:
+        """Within this context the Actor is the model it started from: adapter off, no dropout, no gradient."""
+        return adapter_off(self.model)
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
         """Recomputes each layer in backward. Not reentrant, unless `use_reentrant` says so."""

@@ -1,9 +1,13 @@
 """Looks through what trainers wrap a model in: DeepSpeed, FSDP, DDP, torch.compile and peft."""
 
+import copy
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -24,8 +28,28 @@ def base_model(model: nn.Module) -> Any:
     return _first(model, PreTrainedModel)
 
 
+def is_adapter_layer(module: nn.Module) -> bool:
+    return isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))
+
+
+def adapter_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_adapter_layer(module)]
+
+
 def without_fsdp(module: nn.Module) -> nn.Module:
     return getattr(module, "_fsdp_wrapped_module", module)
+
+
+def peeled(module: nn.Module) -> nn.Module:
+    """A layer without the wrappers that FSDP 1, activation checkpointing and torch.compile put around it."""
+    for name in "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod":
+        if (inner := module._modules.get(name)) is not None:
+            return peeled(inner)
+    return module
+
+
+def under_fsdp(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) or without_fsdp(module) is not module for module in model.modules())
 
 
 def needs_wrapper(model: nn.Module) -> bool:
@@ -39,6 +63,14 @@ def configs(model: nn.Module) -> list[Any]:
     """Every distinct config that a module of the model reads."""
     held = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())
+
+
+def own_configs(model: nn.Module) -> None:
+    """Gives the model copies of its configs, which other models may have been built from too."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            vars(module)["config"] = copy.deepcopy(config, copies)
 
 
 def model_name(model: nn.Module) -> str:

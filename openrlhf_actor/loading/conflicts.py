@@ -1,0 +1,97 @@
+"""Options that rule each other out, or that this machine or this model cannot serve."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+from peft import PeftModel
+from torch import nn
+
+from .. import attention
+from ..wrappers import base_model, under_fsdp, unwrapped
+from . import liger, zero
+from .options import LoadOptions
+
+
+class Reasons:
+    """Collects what is wrong, so that one message tells all of it."""
+
+    def __init__(self) -> None:
+        self.errors: list[Exception] = []
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, ImportError) as error:
+            self.errors.append(error)
+
+    def raise_any(self) -> None:
+        if len(self.errors) == 1:
+            raise self.errors[0]
+        if self.errors:
+            listed = "".join(f"\n- {error}" for error in self.errors)
+            kind = ImportError if all(isinstance(error, ImportError) for error in self.errors) else ValueError
+            raise kind(f"The Actor cannot be built, for {len(self.errors)} reasons:{listed}")
+
+
+def in_general(options: LoadOptions) -> Iterator[Exception]:
+    try:
+        attention.check_choice(options.attention, options.packing_samples)
+    except (ValueError, ImportError) as error:
+        yield error
+    if options.use_liger_kernel:
+        yield from _missing("liger_kernel", "use_liger_kernel=True")
+        if not liger.has_device():
+            yield ValueError("use_liger_kernel=True needs a CUDA device, and there is none; leave it out.")
+
+
+def when_loading(options: LoadOptions) -> Iterator[Exception]:
+    if options.load_in_4bit:
+        yield from _missing("bitsandbytes", "load_in_4bit=True")
+        if options.dtype != torch.bfloat16:
+            yield ValueError(f"load_in_4bit=True computes in bf16, but {options.dtype_option}; leave one out.")
+        if "quantization_config" in (options.model_kwargs or {}):
+            yield ValueError("load_in_4bit=True and model_kwargs['quantization_config'] both quantize; leave one out.")
+    if options.zero_stage == 3:
+        yield from _missing("deepspeed", "ds_config with ZeRO stage 3")
+        if options.load_in_4bit:
+            yield ValueError("load_in_4bit=True gives weights that ZeRO-3 cannot partition; use stage 2 in ds_config.")
+        if options.device_map is not None:
+            yield ValueError(f"device_map={options.device_map!r} and ZeRO-3 both place the weights; drop device_map.")
+        engine = zero.precision(options.ds_config)
+        if engine is not None and options.dtype not in (None, engine):
+            yield ValueError(
+                f"ds_config partitions the weights as {engine}, but {options.dtype_option} asks for {options.dtype}; "
+                "make the two agree."
+            )
+
+
+def when_built(model: nn.Module, options: LoadOptions) -> Iterator[Exception]:
+    loading_only = {
+        "load_in_4bit=True": options.load_in_4bit and not getattr(base_model(model), "is_loaded_in_4bit", False),
+        f"device_map={options.device_map!r}": options.device_map is not None,
+        f"model_kwargs with {list(options.model_kwargs or {})}": options.model_kwargs,
+        "ds_config with ZeRO stage 3": options.zero_stage == 3 and not zero.is_partitioned(model),
+        options.dtype_option: options.param_dtype and base_model(model).dtype != options.dtype,
+    }
+    for option, given in loading_only.items():
+        if given:
+            yield ValueError(
+                f"{option} applies while weights load, and this model is already built; "
+                "leave it out, or pass the model's name or folder."
+            )
+    if options.lora_rank and (isinstance(unwrapped(model), PeftModel) or hasattr(base_model(model), "peft_config")):
+        yield ValueError(f"lora_rank={options.lora_rank} adds an adapter to a model that has one; pass lora_rank=0.")
+    elif (options.lora_rank or options.freeze_visual_encoder) and (unwrapped(model) is not model or under_fsdp(model)):
+        option = f"lora_rank={options.lora_rank}" if options.lora_rank else "freeze_visual_encoder=True"
+        yield ValueError(
+            f"{option} changes which parameters train, and this model is already wrapped; "
+            "build the Actor first, then wrap actor.model."
+        )
+
+
+def _missing(package: str, option: str) -> Iterator[Exception]:
+    if find_spec(package) is None:
+        yield ImportError(f"{option} needs {package}, which is not installed; pip install {package.replace('_', '-')}.")

@@ -1,0 +1,46 @@
+"""Forwards of transformers' layers, on Liger's kernels. Importing this imports Liger."""
+
+from typing import Any
+
+import torch
+from liger_kernel.ops import LigerGELUMulFunction, LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+from torch import Tensor
+
+
+def _spent(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """Liger writes these gradients over the saved inputs. Once autograd knows, a second backward raises."""
+    torch.autograd.graph.increment_version([gradient for gradient in gradients if gradient is not None])
+    return gradients
+
+
+class _SiLUMul(LigerSiLUMulFunction):
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _spent(LigerSiLUMulFunction.backward(ctx, grad))
+
+
+class _GELUMul(LigerGELUMulFunction):
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _spent(LigerGELUMulFunction.backward(ctx, grad))
+
+
+GATES = {"silu": _SiLUMul, "swish": _SiLUMul, "gelu_pytorch_tanh": _GELUMul}
+
+
+def rms_norm(layer: Any, eps: float, offset: float, casting: str, hidden_states: Tensor) -> Tensor:
+    in_place = False  # a residual branch may share the incoming gradient
+    return LigerRMSNormFunction.apply(hidden_states, layer.weight, eps, offset, casting, in_place)
+
+
+def gated_mlp(layer: Any, gate: Any, hidden_states: Tensor) -> Tensor:
+    """Calls the projections as modules, so that biases, adapters, quantization and sharding all apply."""
+    if "gate_up_proj" in layer._modules:
+        pair = layer.gate_up_proj(hidden_states).chunk(2, dim=-1)
+    else:
+        pair = layer.gate_proj(hidden_states), layer.up_proj(hidden_states)
+    return layer.down_proj(gate.apply(*pair))
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return LigerRopeFunction.apply(q, k, cos, sin)

@@ -1,0 +1,66 @@
+"""DeepSpeed ZeRO-3: partitions weights as they load, and gathers them for a moment."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations import deepspeed as integration
+
+_PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
+_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def precision(ds_config: Mapping[str, Any] | None) -> torch.dtype | None:
+    """The 16-bit type that the configuration turns on, if any."""
+    sections = _without_auto(ds_config or {})
+    return next((dtype for key, dtype in _PRECISIONS.items() if sections.get(key, {}).get("enabled")), None)
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+@contextmanager
+def partitioning(ds_config: Mapping[str, Any], dtype: torch.dtype) -> Iterator[None]:
+    """While this is open, and no longer, transformers partitions the models that it builds."""
+    config = _without_auto(ds_config)
+    # DeepSpeed checks batch sizes even here, where they mean nothing, and takes the dtype from these sections.
+    config = {key: value for key, value in config.items() if key not in (*_BATCH_SIZES, *_PRECISIONS)}
+    config["train_micro_batch_size_per_gpu"] = 1
+    config["bf16"], config["fp16"] = {"enabled": dtype == torch.bfloat16}, {"enabled": dtype == torch.float16}
+    with suspended():
+        held = integration.HfDeepSpeedConfig(config)  # transformers keeps only a weak reference
+        yield
+        del held
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Sets aside a configuration that the caller registered with transformers."""
+    earlier = integration._hf_deepspeed_config_weak_ref
+    integration.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        integration._hf_deepspeed_config_weak_ref = earlier
+
+
+def gathered(parameters: Iterable[Tensor], write: bool = False) -> AbstractContextManager[None]:
+    """Makes partitioned parameters whole. With `write`, rank 0's changes to them are kept."""
+    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not partitioned:
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters(partitioned, modifier_rank=0 if write else None)
+
+
+def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:
+    """A trainer fills "auto" in later; until then DeepSpeed's defaults serve."""
+    return {
+        key: _without_auto(value) if isinstance(value, Mapping) else value
+        for key, value in section.items()
+        if value != "auto"
+    }

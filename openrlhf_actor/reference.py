@@ -1,0 +1,44 @@
+"""The reference policy of a model with an adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from .wrappers import adapter_layers, base_model
+
+_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """peft's `disable_adapter` also rewrites `requires_grad`, which FSDP reads and a trainer may have set."""
+    layers = adapter_layers(model)
+    if reason := _obstacle(model):
+        raise ValueError(f"reference() turns an adapter off, but {reason}; load the reference as a second Actor.")
+    switches = [(layer, "_disable_adapters", True) for layer in layers]
+    switches += [(module, "training", False) for module in base_model(model).modules()]
+    before = [getattr(owner, name) for owner, name, _ in switches]
+    try:
+        for owner, name, value in switches:
+            vars(owner)[name] = value
+        with torch.no_grad():
+            yield
+    finally:
+        for (owner, name, _), value in zip(switches, before, strict=True):
+            vars(owner)[name] = value
+
+
+def _obstacle(model: nn.Module) -> str | None:
+    layers = adapter_layers(model)
+    if not layers:
+        return "this model has none (lora_rank=0)"
+    if any(getattr(layer, "merged_adapters", None) for layer in layers):
+        return "this one is merged into the weights"
+    for config in getattr(base_model(model), "peft_config", {}).values():
+        if getattr(config, "bias", "none") != "none":
+            return f"this one trains the model's own biases (bias={config.bias!r})"
+        if getattr(config, "init_lora_weights", True) not in _LEAVE_THE_BASE_ALONE:
+            return f"init_lora_weights={config.init_lora_weights!r} has changed the model's own weights"
+    return None
