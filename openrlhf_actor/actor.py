@@ -1,7 +1,7 @@
 """The public `Actor`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from . import attention, scoring, vision
+from . import attention, scoring, vision, weights
 from .arguments import check_count, check_flag, check_positive, check_tensor
 from .call import Call, failing_together
 from .layout import read_batch
@@ -151,6 +151,20 @@ class Actor(nn.Module):
     def reference(self) -> AbstractContextManager[None]:
         """Within this context the Actor is the model it started from: adapter off, no dropout, no gradient."""
         return adapter_off(self.model)
+
+    def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
+        """Writes the adapter or, with `merge` or without an adapter, the whole model. Call it on every rank.
+
+        An earlier checkpoint in `folder` is replaced in one step, and other files there are left alone.
+        """
+        weights.save(self.model, folder, merge)
+
+    def inference_weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Copies of the base model's parameters with the adapter merged in, one at a time. Exhaust it on every rank.
+
+        They are fp16 for an fp16 model and bf16 for any other, unless `dtype` is given.
+        """
+        return weights.inference_weights(self.model, dtype)
 
     def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
         """Recomputes each layer in backward. Not reentrant, unless `use_reentrant` says so."""

@@ -2,27 +2,31 @@
 
 from typing import Any
 
-import torch
 from liger_kernel.ops import LigerGELUMulFunction, LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
 from torch import Tensor
 
 
-def _spent(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    """Liger writes these gradients over the saved inputs. Once autograd knows, a second backward raises."""
-    torch.autograd.graph.increment_version([gradient for gradient in gradients if gradient is not None])
-    return gradients
+def _spend(ctx: Any) -> None:
+    """Liger's gates write their gradients over their saved inputs, so a second backward would be wrong."""
+    if hasattr(ctx, "spent"):
+        raise RuntimeError(
+            "With use_liger_kernel=True a forward supports one backward; add the losses up, or run the forward again."
+        )
+    ctx.spent = True
 
 
 class _SiLUMul(LigerSiLUMulFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _spent(LigerSiLUMulFunction.backward(ctx, grad))
+        _spend(ctx)
+        return LigerSiLUMulFunction.backward(ctx, grad)
 
 
 class _GELUMul(LigerGELUMulFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _spent(LigerGELUMulFunction.backward(ctx, grad))
+        _spend(ctx)
+        return LigerGELUMulFunction.backward(ctx, grad)
 
 
 GATES = {"silu": _SiLUMul, "swish": _SiLUMul, "gelu_pytorch_tanh": _GELUMul}

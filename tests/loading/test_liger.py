@@ -22,6 +22,7 @@ pytest.importorskip("liger_kernel")
 
 NORM, GATE, ROPE = "LigerRMSNormFunction", "Mul", "LigerRopeFunction"
 ALL = {NORM, GATE, ROPE}
+HYBRID = {"layers": 2}  # one of linear attention and one of full
 FAMILIES = {
     "llama": ({"mlp_bias": True}, ALL),
     "mistral": ({"hidden_act": "relu"}, {NORM, ROPE}),
@@ -38,9 +39,9 @@ FAMILIES = {
     "gemma": ({}, ALL),
     "gemma2": ({}, ALL),
     "gemma3_text": ({}, ALL),
-    "qwen3_next": ({}, ALL),
-    "qwen3_5_text": ({}, ALL),
-    "qwen3_5_moe_text": ({}, ALL),
+    "qwen3_next": (HYBRID, ALL),
+    "qwen3_5_text": (HYBRID, ALL),
+    "qwen3_5_moe_text": (HYBRID, ALL),
     "olmo2": ({}, ALL),
     "olmo3": ({}, ALL),
     "glm4": ({}, {NORM, GATE}),
@@ -67,7 +68,7 @@ def short_batch(device):
 
 
 def check_family(family, device, overrides, kernels):
-    ours, stock = twin_models(family, device, **overrides)
+    ours, stock = twin_models(family, device, **{"layers": 1, **overrides})
     actor, batch = Actor(ours, use_liger_kernel=True), short_batch(device)
     got, want = scores(actor, *batch), one_at_a_time(stock, *batch)
     assert kernels_in(got) == kernels
@@ -76,7 +77,7 @@ def check_family(family, device, overrides, kernels):
 
 
 def check_one_model_only(device, folder):
-    earlier = Actor(tiny_model().to(device))
+    earlier = Actor(tiny_model(layers=1).to(device))
     code = sys.modules[type(earlier.model).__module__]
 
     def definitions():
@@ -84,7 +85,7 @@ def check_one_model_only(device, folder):
 
     before = definitions()
     options = {"bf16": False, "device_map": device, "lora_rank": 4, "packing_samples": True}
-    actor = Actor(saved(folder), use_liger_kernel=True, target_modules="all-linear", **options)
+    actor = Actor(saved(folder, layers=1), use_liger_kernel=True, target_modules="all-linear", **options)
     batch = short_batch(device)
     assert definitions() == before
     assert not kernels_in(scores(earlier, *batch))
@@ -94,13 +95,13 @@ def check_one_model_only(device, folder):
     stir_adapter(twin.model)
     assert kernels_in(scores(twin, *batch)) == ALL
     twin.gradient_checkpointing_enable()
-    assert_matches(twin, with_same_adapter(tiny_model().to(device), twin), batch)
+    assert_matches(twin, with_same_adapter(tiny_model(layers=1).to(device), twin), batch)
 
 
 def check_second_backward_raises(device):
-    loss = weighted_sum(scores(Actor(tiny_model().to(device), use_liger_kernel=True), *short_batch(device)))
+    loss = weighted_sum(scores(Actor(tiny_model(layers=1).to(device), use_liger_kernel=True), *short_batch(device)))
     loss.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="supports one backward"):
         loss.backward()
 
 
