@@ -63,11 +63,21 @@ def exact(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tenso
     return log_p.gather(1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def errors(got: Any, want: Any) -> dict[str, float]:
-    largest = [(a - b).abs().max() for a, b in zip(got[:2], want[:2], strict=True)]
-    relative = [(a - b).norm() / b.norm() for a, b in zip(got[2:], want[2:], strict=True)]
+def errors(heads: dict[str, Head], hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor) -> Any:
+    """Against float64, with the entropy in the loss: the largest error of a value, the relative error of a gradient."""
+    wide, parts, by_weight = weight.double(), [], 0
+    for rows in torch.arange(len(labels), device="cuda").split(1024):
+        *by_row, part = step(exact, "entropy", hidden[rows].double(), wide, labels[rows], upstream[:, rows].double())
+        parts.append(by_row)
+        by_weight += part
+    want = [*map(torch.cat, zip(*parts, strict=True)), by_weight]
     names = "log_prob_error", "entropy_error", "hidden_grad_error", "weight_grad_error"
-    return {name: float(f"{float(value):.2g}") for name, value in zip(names, largest + relative, strict=True)}
+    for name, head in heads.items():
+        got = step(head, "entropy", hidden, weight, labels, upstream)
+        largest = [(a - b).abs().max() for a, b in zip(got[:2], want[:2], strict=True)]
+        relative = [(a - b).norm() / b.norm() for a, b in zip(got[2:], want[2:], strict=True)]
+        values = [float(f"{float(value):.2g}") for value in largest + relative]
+        yield {"head": name, "case": "error", **dict(zip(names, values, strict=True))}
 
 
 def measure(heads: dict[str, Head], tokens: int, width: int, vocabulary: int, rounds: int) -> list[dict[str, Any]]:
@@ -89,9 +99,8 @@ def measure(heads: dict[str, Head], tokens: int, width: int, vocabulary: int, ro
         | {"gradient_gib": round(gradients[key[1]] / GIB, 3)}
         for key in cases
     ]
-    if tokens <= 1024:  # float64 logits fit
-        want = step(exact, "entropy", hidden.double(), weight.double(), inputs[2], inputs[3].double())
-        rows += [{**shape, "head": name, "case": "error", **errors(cases[name, "entropy"](), want)} for name in heads]
+    if tokens == PEERS_UP_TO:
+        rows += [shape | row for row in errors(heads, *inputs)]
     return rows
 
 

@@ -69,7 +69,7 @@ def main() -> None:
                 for split in ("zigzag", "contiguous")
                 for rank in range(RANKS)
             }
-            times = milliseconds(cases, args.rounds, calls=1)
+            times = milliseconds(cases, args.rounds, calls=2)
             for split in "zigzag", "contiguous":
                 by_rank, whole = [times[split, rank] for rank in range(RANKS)], times["whole", 0]
                 rows.append(

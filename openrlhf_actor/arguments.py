@@ -8,7 +8,7 @@ import torch
 
 def check_positive(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real | float | int):
-        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a positive number.")
+        raise TypeError(f"{name}={value!r} has type {type(value).__name__}; pass a positive number.")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} is out of range; pass a finite number above 0.")
     return float(value)
@@ -16,7 +16,7 @@ def check_positive(name: str, value: object) -> float:
 
 def check_count(name: str, value: object, minimum: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral | int):
-        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass an integer of at least {minimum}.")
+        raise TypeError(f"{name}={value!r} has type {type(value).__name__}; pass an integer of at least {minimum}.")
     if int(value) < minimum:
         raise ValueError(f"{name}={value!r} is out of range; pass an integer of at least {minimum}.")
     return int(value)
@@ -30,7 +30,7 @@ def check_flag(name: str, value: object) -> bool:
 
 def check_tensor(name: str, value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor.")
+        raise TypeError(f"{name} has type {type(value).__name__}; pass a torch.Tensor.")
     return value
 
 

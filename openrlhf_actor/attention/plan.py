@@ -1,7 +1,7 @@
 """What every attention layer of one forward is told."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ class Plan:
         self.longest_query, self.longest_keys = int(queries.max()), int(keys.max())
         self.pairs = int((queries * (keys - queries / 2)).sum())  # of a query and a key, without a window
         self._uploaded: dict[torch.device, Indexed] = {}
+        self._copies: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
     def on(self, device: torch.device) -> Indexed:
         if device not in self._uploaded:
@@ -55,3 +56,12 @@ class Plan:
                 None if segments.keys is None else upload(segments.keys, device),
             )
         return self._uploaded[device]
+
+    def copies(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The key list turned around, for backward: slot s is listed at `order[bounds[s] : bounds[s + 1]]`."""
+        keys: Any = self.on(device).keys
+        if device not in self._copies:
+            slots, order = keys.sort(stable=True)
+            count = self.tokens * (1 if self.ring is None else self.ring.size)
+            self._copies[device] = order, torch.searchsorted(slots, torch.arange(count + 1, device=device))
+        return self._copies[device]

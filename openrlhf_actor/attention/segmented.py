@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.backend import backend_for
 from ..ring import Pending, Ring
 from .plan import Options, Plan
 
@@ -17,56 +18,58 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Ten
     if plan.ring is not None:
         tracked = torch.is_grad_enabled()
         return _OverRing.apply(q, k, v, options.sinks, plan, options._replace(sinks=None), tracked)
-    if (keys := plan.on(q.device).keys) is not None:
-        k, v = _Listed.apply(k, v, keys)
+    if plan.segments.keys is not None:
+        k, v = _Listed.apply(k, v, plan)
     return plan.kernel(q, k, v, plan, options)
 
 
-def _unlist(grad_k: Tensor, grad_v: Tensor, keys: Tensor, slots: int) -> Tensor:
-    """Sums the gradients of a key's copies in fp32; a prompt may have hundreds. Returns (slots, Hkv, D + Dv)."""
-    listed = grad_k.new_empty(*grad_k.shape[:2], grad_k.shape[2] + grad_v.shape[2], dtype=torch.float32)
-    listed[:, :, : grad_k.shape[2]], listed[:, :, grad_k.shape[2] :] = grad_k, grad_v
-    return listed.new_zeros(slots, *listed.shape[1:]).index_add_(0, keys, listed)
+def _side_by_side(both: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Views keys and values, with the head sizes of `k` and `v`, in rows that hold both."""
+    heads = both.shape[1] // (k.shape[2] + v.shape[2])
+    return [part.unflatten(1, (heads, -1)) for part in both.split([heads * k.shape[2], heads * v.shape[2]], 1)]
+
+
+def _unlist(grad_k: Tensor, grad_v: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
+    """Sums the gradients of each slot's copies, in fp32 and in a fixed order. Rows hold keys, then values."""
+    order, bounds = plan.copies(grad_k.device)
+    parts = grad_k.flatten(1), grad_v.flatten(1)
+    both = grad_k.new_empty(len(bounds) - 1, parts[0].shape[1] + parts[1].shape[1], dtype=dtype)
+    for part, out in zip(parts, both.split([part.shape[1] for part in parts], 1), strict=True):
+        backend_for(part).sum_rows(part, order, bounds, out)
+    return both
 
 
 class _Listed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, k: Tensor, v: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.keys, ctx.slots = keys, len(k)
+    def forward(ctx: Any, k: Tensor, v: Tensor, plan: Any) -> tuple[Tensor, Tensor]:
+        ctx.plan, keys = plan, plan.on(k.device).keys
         return k.index_select(0, keys), v.index_select(0, keys)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
-        total = _unlist(grad_k, grad_v, ctx.keys, ctx.slots).to(grad_k.dtype)
-        return *total.split([grad_k.shape[2], grad_v.shape[2]], 2), None
-
-
-def heads_per_fetch(kv_heads: int, bytes_per_head: int) -> int:
-    """At least two fetches where there are two heads, so that one travels while the other is used."""
-    return max(1, min(_FETCH_BYTES // bytes_per_head, -(-kv_heads // 2)))
+        return *_side_by_side(_unlist(grad_k, grad_v, ctx.plan, grad_k.dtype), grad_k, grad_v), None
 
 
 def _fetch(k: Tensor, v: Tensor, ring: Ring, keys: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
     """A few heads' listed keys and values at a time. The next gather is under way while the caller works."""
-    step = heads_per_fetch(k.shape[1], ring.size * (k.nbytes + v.nbytes) // k.shape[1])
+    heads = k.shape[1]
+    fit = _FETCH_BYTES * heads // (ring.size * (k.nbytes + v.nbytes))
+    step = max(1, min(fit, -(-heads // 2)))  # at least two fetches, so that there is something to overlap
 
     def start(first: int) -> Pending:
-        return ring.start_gather(torch.cat([k[:, first : first + step], v[:, first : first + step]], 2))
-
-    def listed(gathered: Tensor) -> list[Tensor]:
-        return [part.index_select(0, keys) for part in gathered.split([k.shape[2], v.shape[2]], 2)]
+        return ring.start_gather(torch.cat([t[:, first : first + step].flatten(1) for t in (k, v)], 1))
 
     pending = [start(0)]
-    for first in range(0, k.shape[1], step):
-        if first + step < k.shape[1]:
+    for first in range(0, heads, step):
+        if first + step < heads:
             pending.append(start(first + step))
-        yield slice(first, first + step), listed(pending.pop(0)())
+        yield slice(first, first + step), _side_by_side(pending.pop(0)().index_select(0, keys), k, v)
 
 
 class _View(NamedTuple):
-    """A saved tensor that was a view of the listed keys (0) or values (1)."""
+    """A saved tensor that was a view of the listed keys and values, which share one storage."""
 
-    of: int
     size: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -86,17 +89,17 @@ class _Tape:
 
     def record(self, q: Tensor, kv: list[Tensor], plan: Plan, options: Options, saved: list[Tensor]) -> Tensor:
         """Runs the kernel, and appends to `saved` what its backward will need besides `kv`."""
-        storages = [t.untyped_storage().data_ptr() for t in kv]
+        storage = kv[0].untyped_storage().data_ptr()
         fetched, restored, sink = self.listed, self.saved, [saved]
 
         def pack(t: Tensor) -> _View | int:
-            if (storage := t.untyped_storage().data_ptr()) in storages:
-                return _View(storages.index(storage), t.shape, t.stride(), int(t.storage_offset()))
+            if t.untyped_storage().data_ptr() == storage:
+                return _View(t.shape, t.stride(), int(t.storage_offset()))
             sink[0].append(t.detach())
             return len(sink[0]) - 1
 
         def unpack(note: _View | int) -> Tensor:
-            return restored[note] if isinstance(note, int) else fetched[note.of].as_strided(*note[1:])
+            return restored[note] if isinstance(note, int) else fetched[0].as_strided(*note)
 
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             root = q.new_empty(0, requires_grad=True)
@@ -160,7 +163,7 @@ class _OverRing(torch.autograd.Function):
             by_sink += grad_sinks
             if pending:  # it travelled during this replay; waiting frees its full-length buffer
                 by_key.append(pending.pop()())
-            pending.append(ring.start_scatter(_unlist(grad_k, grad_v, keys, ring.size * len(k))))
-        total = torch.cat([*by_key, pending.pop()()], 1).to(k.dtype)
-        by_k, by_v = total.split([k.shape[2], v.shape[2]], 2)
+            pending.append(ring.start_scatter(_unlist(grad_k, grad_v, ctx.plan, torch.float32)))
+        pairs = [_side_by_side(both.to(k.dtype), k, v) for both in [*by_key, pending.pop()()]]
+        by_k, by_v = (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
         return torch.cat(by_query, 1), by_k, by_v, torch.cat(by_sink) if by_sink else None, None, None, None

@@ -12,7 +12,7 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
     """`share=None` shares prefixes when that pays. Without `zigzag`, ranks take slices of plain order."""
     owners, borrowed = find_owners(batch, share)
     deal = shards.zigzag if zigzag and ranks > 1 else shards.contiguous
-    holder, sample, start, stop = np.array(deal(borrowed, batch.lengths, ranks), np.int64).reshape(-1, 4).T
+    holder, sample, start, stop = deal(borrowed, batch.lengths, ranks).T
     counts = np.bincount(holder, stop - start, ranks).astype(np.int64)
     # On a ring every rank gets a filler at the batch's last position: dynamic RoPE takes its frequencies
     # from the largest position it sees, and the ranks must agree on them.

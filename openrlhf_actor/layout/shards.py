@@ -1,76 +1,55 @@
 """Deals samples out to the ranks of a ring. A sample's work is its positions from `start` to `stop`."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 import numpy as np
 
-from .batch import Indices
+from .batch import Indices, offsets
 
-# A rank reads all of a piece's history however few queries the piece has, so pieces are kept about this long.
-PIECE_TOKENS = 2048
-
-
-class Piece(NamedTuple):
-    rank: int
-    sample: int
-    start: int
-    stop: int
+_SPLITS = 512  # ways to divide a rank's tokens between the two ends that are tried
 
 
-def contiguous(starts: Indices, stops: Indices, ranks: int) -> list[Piece]:
-    """Equal slices of the packed stream. Later slices of a long sample attend to far more keys."""
-    size = max(1, -(-int((stops - starts).sum()) // ranks))
-    cuts = _cut([(sample, int(n)) for sample, n in enumerate(stops - starts)], [size] * ranks)
-    return [Piece(rank, sample, int(starts[sample]) + lo, int(starts[sample]) + hi) for rank, sample, lo, hi in cuts]
+def contiguous(starts: Indices, stops: Indices, ranks: int) -> Indices:
+    """Equal slices of the packed stream, as rows of (rank, sample, start, stop). Late slices attend to far more."""
+    size, samples = -(-int((stops - starts).sum()) // ranks), np.arange(len(starts))
+    return np.concatenate([_pieces(r, samples, starts, stops, r * size, (r + 1) * size) for r in range(ranks)])
 
 
-def zigzag(starts: Indices, stops: Indices, ranks: int) -> list[Piece]:
-    """Even tokens and even attention work.
+def zigzag(starts: Indices, stops: Indices, ranks: int) -> Indices:
+    """Even tokens and even attention work, as rows of (rank, sample, start, stop).
 
-    A sample is folded in half, first token onto last, so that every stretch of the fold costs the same for its
-    length. A long sample is cut into one stretch a rank: an early and a late piece. Short ones are first laid
-    end to end with others of like cost, so that most stay whole.
+    What is left of the samples is lined up by mean cost. Each rank in turn takes cheap tokens from the front
+    and dear ones from the back, in the proportion that gives it an even share of the work. One sample is thus cut
+    into an early and a late chunk for each rank. In a mixed batch most samples stay whole, which matters because
+    a rank reads all of a piece's history however few queries the piece has.
     """
-    pieces: list[Piece] = []
-    tokens, work = np.zeros(ranks, np.int64), np.zeros(ranks, np.int64)
-    cost = starts + stops  # twice the keys that a sample's mean token sees
-    for group in _groups(stops - starts, np.argsort(-cost, kind="stable"), ranks * PIECE_TOKENS):
-        takers = np.argsort(work, kind="stable")  # the dearest stretch comes first, and goes to the idlest rank
-        sizes = np.full(ranks, sum(n for _, n in group) // ranks)
-        sizes[np.argsort(tokens[takers], kind="stable")[: sum(n for _, n in group) % ranks]] += 1
-        for turn, sample, lo, hi in _cut(group, sizes.tolist()):
-            rank, start, stop = int(takers[turn]), int(starts[sample]), int(stops[sample])
-            # The fold lists a sample as first, last, second, second to last, ...
-            early, late = (start + (lo + 1) // 2, start + (hi + 1) // 2), (stop - hi // 2, stop - lo // 2)
-            spans = [(early[0], late[1])] if early[1] == late[0] else [early, late]
-            pieces += [Piece(rank, sample, a, b) for a, b in spans if a < b]
-            tokens[rank] += hi - lo
-            work[rank] += (hi - lo) * cost[sample]
-    return sorted(pieces)
+    starts, stops, dealt = starts.copy(), stops.copy(), []
+    for rank in range(ranks):
+        order = np.flatnonzero(starts < stops)
+        order = order[np.argsort((starts + stops)[order], kind="stable")]
+        lo, hi = starts[order], stops[order]
+        total = int((hi - lo).sum())
+        quota = -(-total // (ranks - rank))
+        front = quota if quota == total else _balanced_front(lo, hi, quota)
+        early, late = (_pieces(rank, order, lo, hi, *span) for span in [(0, front), (total - quota + front, total)])
+        starts[early[:, 1]], stops[late[:, 1]] = early[:, 3], late[:, 2]
+        dealt += [early, late]
+    return np.concatenate(dealt)
 
 
-def _groups(lengths: Indices, order: Indices, least: int) -> Iterator[list[tuple[int, int]]]:
-    """Runs of (sample, length) that hold at least `least` tokens, except the last."""
-    group, total = [], 0
-    for sample in order.tolist():
-        group.append((sample, int(lengths[sample])))
-        total += group[-1][1]
-        if total >= least:
-            yield group
-            group, total = [], 0
-    yield group
+def _pieces(rank: int, samples: Indices, starts: Indices, stops: Indices, first: int, last: int) -> Indices:
+    """Tokens `first` to `last` of the samples laid end to end."""
+    shift = starts - offsets(stops - starts)[:-1]
+    lo, hi = np.maximum(starts, first + shift), np.minimum(stops, last + shift)
+    return np.stack([np.full_like(samples, rank), samples, lo, hi], 1)[lo < hi]
 
 
-def _cut(lengths: list[tuple[int, int]], sizes: list[int]) -> Iterator[tuple[int, int, int, int]]:
-    """Lays (sample, length) pairs end to end and cuts them to `sizes`; yields (part, sample, from, to)."""
-    part, room = 0, sizes[0]
-    for sample, length in lengths:
-        done = 0
-        while done < length:
-            while not room:
-                part += 1
-                room = sizes[part]
-            take = min(room, length - done)
-            yield part, sample, done, done + take
-            done, room = done + take, room - take
+def _balanced_front(starts: Indices, stops: Indices, quota: int) -> int:
+    """How many of `quota` tokens to take from the front, the rest from the back, to get the mean work per token."""
+    tokens, work = offsets(stops - starts), offsets(stops**2 - starts**2)
+
+    def work_before(count: Indices) -> Indices:
+        at = np.minimum(np.searchsorted(tokens, count, side="right"), len(starts)) - 1
+        return work[at] + (starts[at] + count - tokens[at]) ** 2 - starts[at] ** 2
+
+    front = np.arange(_SPLITS + 1) * quota // _SPLITS
+    taken = work_before(front) + work[-1] - work_before(tokens[-1] - quota + front)
+    return int(front[np.abs(taken - work[-1] * (quota / tokens[-1])).argmin()])

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..arguments import check_count, check_positive
 from . import slabs
 from .operands import SKIP, check_floats, check_gathered, check_labels, check_range, in_range
-from .softmax import Form, LogProbs, Rows, summarise, unstack
+from .softmax import Form, LogProbs, unstack
 
 DEFAULT_SAVED_BYTES = 4 << 30
 
@@ -99,10 +99,10 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     form = Form(temperature, scale, softcap)
     saved = slabs.allocate(hidden, len(weight), budget, trained)
+    if not len(hidden):
+        return saved[0].new_empty(2, 0), *saved
     with torch.autocast(hidden.device.type, enabled=False):
-        if len(hidden):
-            slabs.forward(slabs.Problem(hidden, weight, bias, labels, form), slabs.view(*saved))
-        return summarise(Rows(*saved[0]), form), *saved
+        return slabs.forward(slabs.Problem(hidden, weight, bias, labels, form, budget), slabs.view(*saved)), *saved
 
 
 @_forward.register_fake

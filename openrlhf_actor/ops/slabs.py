@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .softmax import FLOOR, Form, Rows, gradient_terms
+from .softmax import FLOOR, Form, Rows, gradient_terms, summarise
 
 _ALIGN = 256  # slabs start on tile boundaries, and their rows on cache lines
 # Past this sum a row is redone with its true maximum as the shift. fp32 would hold 2**127,
@@ -26,10 +26,9 @@ class Problem:
     bias: Tensor | None  # (V,)
     labels: Tensor  # (N,), all inside the vocabulary
     form: Form
+    budget: int = 0  # bytes; a small one also keeps scratch memory small
 
-    def tile(
-        self, rows: slice | Tensor, columns: slice = slice(0, None)
-    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    def tile(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         bias = None if self.bias is None else self.bias[columns]
         labels = self.labels[rows] - columns.start if columns.start else self.labels[rows]
         return self.hidden[rows], self.weight[columns], bias, labels
@@ -117,21 +116,21 @@ def view(rows: Tensor, kept: Tensor, pulled: Tensor) -> Saved:
     return Saved(rows, kept, pulled)
 
 
-def forward(problem: Problem, saved: Saved) -> None:
-    """Fills `saved`, taking each label's own score as the shift where that does not overflow."""
+def forward(problem: Problem, saved: Saved) -> Tensor:
+    """Fills `saved` and returns the (2, N) scores. A label's own score is its row's shift, unless that overflows."""
     backend, rows = backend_for(problem.hidden), Rows(*saved.rows)
-    for block in problem.blocks():
-        rows.label[block] = backend.label_scores(*problem.tile(block), problem.form)
-    rows.shift.copy_(rows.label)
+    saved.rows[:2] = backend.label_scores(problem.hidden, problem.weight, problem.bias, problem.labels, problem.form)
     _sweep(problem, saved)
-    overflowed = (~(rows.others <= _LARGEST_SUM)).nonzero()[:, 0]
+    scores = summarise(rows, problem.form)  # queued before the host waits, on the next line
+    overflowed = (~(rows.others <= _LARGEST_SUM)).nonzero()
     for part in _spans(0, len(overflowed), backend.BLOCK_ROWS // 8):
-        _redo(problem, saved, overflowed[part])
+        _redo(problem, saved, overflowed[part, 0])
+    return summarise(rows, problem.form) if len(overflowed) else scores
 
 
 def _redo(problem: Problem, saved: Saved, index: Tensor) -> None:
     """Sweeps the rows in `index` again, shifted by their maximum."""
-    few = Problem(*problem.tile(index), problem.form)
+    few = replace(problem, hidden=problem.hidden[index], labels=problem.labels[index])
     again = Saved(saved.rows[:, index], saved.kept[index], saved.pulled[index])
     Rows(*again.rows).shift.copy_(backend_for(few.hidden).max_scores(few.hidden, few.weight, few.bias, few.form))
     _sweep(few, again)
@@ -139,78 +138,82 @@ def _redo(problem: Problem, saved: Saved, index: Tensor) -> None:
 
 
 def _sweep(problem: Problem, saved: Saved) -> None:
-    backend, rows = backend_for(problem.hidden), Rows(*saved.rows)
-    vocabulary = len(problem.weight)
-    kept = min(saved.kept.shape[1], vocabulary)
-    scratch = problem.scratch() if saved.pulled.numel() else None
-    sums = saved.rows[2:].zero_()
+    if not saved.pulled.numel():
+        for block in problem.blocks():
+            _sweep_block(problem, saved.rows, block, saved.kept[block])
+        return
+    # Whole rows at a time: one deep product is much faster than a product for each slab.
+    tokens, vocabulary = len(problem.hidden), len(problem.weight)
+    most = backend_for(problem.hidden).PULL_BYTES
+    fit = min(most, max(problem.budget, most // 8)) // (vocabulary * problem.hidden.element_size())
+    height = min(tokens, 1 << max(0, fit.bit_length() - 1))
+    scratch = problem.hidden.new_empty(height, _round_up(vocabulary))
+    for block in _spans(0, tokens, height):
+        slab = _corner(scratch, block, slice(0, vocabulary))
+        _sweep_block(problem, saved.rows, block, slab)
+        _product(saved.pulled[block], slab, problem.weight, add=False)
 
-    def add(block: slice, columns: slice, out: Tensor | None) -> None:
-        sums[:, block].add_(backend.exp_sums(*problem.tile(block, columns), rows.shift[block], problem.form, out))
 
-    def at_label() -> Tensor:
-        return -rows.others if problem.form.softcap is None else rows.others * (rows.label**2 - 1)
-
-    for block in problem.blocks():
-        if scratch is not None:
-            for columns in problem.slabs(0, vocabulary):
-                slab = _corner(scratch, block, columns)
-                add(block, columns, slab)
-                _product(saved.pulled[block], slab, problem.weight[columns], add=columns.start > 0)
-            saved.pulled[block].addcmul_(at_label()[block, None], problem.weight[problem.labels[block]])
-            continue
-        if kept:
-            add(block, slice(0, kept), saved.kept[block, :kept])
-        if kept < vocabulary:
-            add(block, slice(kept, vocabulary), None)
+def _sweep_block(problem: Problem, fields: Tensor, block: slice, slab: Tensor) -> None:
+    """Fills the block's sums, and `slab` with as many columns of E as it has."""
+    backend, form, vocabulary = backend_for(problem.hidden), problem.form, len(problem.weight)
+    rows, kept = Rows(*fields[:, block]), min(slab.shape[1], vocabulary)
+    parts = [(slice(0, kept), slab[:, :kept]), (slice(kept, vocabulary), None)]
+    sums = [backend.exp_sums(*problem.tile(block, c), rows.shift, form, out) for c, out in parts if c.start < c.stop]
+    fields[2:, block] = sum(sums[1:], sums[0])
     if kept:
         # With the label's term inside the slab, dW needs no scatter, and so no atomics.
-        column = problem.labels.clamp(max=kept - 1)[:, None]
-        value = at_label()[:, None].to(saved.kept.dtype)
-        saved.kept.scatter_(1, column, value.where(problem.labels[:, None] < kept, saved.kept.gather(1, column)))
+        value = -rows.others if form.softcap is None else rows.others * (rows.label**2 - 1)
+        labels = problem.labels[block, None]
+        column = labels.clamp(max=kept - 1)
+        slab.scatter_(1, column, value[:, None].to(slab.dtype).where(labels < kept, slab.gather(1, column)))
 
 
 class Gradients(NamedTuple):
     """None where no gradient is wanted."""
 
-    hidden: Tensor | None  # fp32
+    hidden: Tensor | None  # fp32 until it is finished
     weight: Tensor | None
     bias: Tensor | None  # fp32
 
 
 def backward(problem: Problem, saved: Saved, upstream: Tensor, wanted: list[bool]) -> Gradients:
     """Gradients of hidden, weight and bias. `saved` is only read, so this can run twice."""
-    hidden, weight = problem.hidden, problem.weight
-    tilted = bool(upstream[1].any())  # entropy that is only logged arrives as zeros
+    hidden, weight, scale_rows = problem.hidden, problem.weight, backend_for(problem.hidden).scale_rows
     terms = gradient_terms(Rows(*saved.rows), problem.form, upstream)
+    tilted = bool(upstream[1].any())  # entropy that is only logged arrives as zeros
     if saved.pulled.numel() and not tilted:
-        return Gradients(saved.pulled * terms[0, :, None], None, None)
+        return Gradients(scale_rows(saved.pulled, terms[0], hidden.dtype), None, None)
 
+    kept = min(saved.kept.shape[1], len(weight))
+    if tilted and problem.form.softcap is not None:
+        kept = 0  # E * (1 - z**2) does not give d back
+    direct = kept > 0 and not tilted
     grads = Gradients(
-        hidden.new_zeros(hidden.shape, dtype=torch.float32) if wanted[0] else None,
+        (hidden.new_empty if direct else hidden.new_zeros)(hidden.shape, dtype=torch.float32) if wanted[0] else None,
         weight.new_empty(weight.shape) if wanted[1] else None,
         weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None,
     )
-    kept = min(saved.kept.shape[1], len(weight))
-    if kept and not tilted:
+    if direct:
         _from_kept(problem, saved.kept[:, :kept], terms[0], grads)
-    elif kept and problem.form.softcap is None:
+        if grads.hidden is not None and kept == len(weight):
+            return grads._replace(hidden=scale_rows(grads.hidden, terms[0], hidden.dtype))
+        if grads.hidden is not None:
+            grads.hidden.mul_(terms[0, :, None])
+    elif kept:
         _by_slab(problem, saved, terms, slice(0, kept), grads, recompute=False)
-    else:
-        kept = 0  # E * (1 - z**2) does not give d back
     if kept < len(weight):
         _by_slab(problem, saved, terms, slice(kept, len(weight)), grads, recompute=True)
     return grads
 
 
 def _from_kept(problem: Problem, kept: Tensor, base: Tensor, grads: Gradients) -> None:
-    """The logits' gradient is `base * kept`, row by row, so the factor moves onto the thin operands."""
+    """The logits' gradient is `base * kept`, row by row. `grads.hidden` is left without that factor."""
     columns = slice(0, kept.shape[1])
     if grads.hidden is not None:
         _product(grads.hidden, kept, problem.weight[columns], add=False)
-        grads.hidden.mul_(base[:, None])
     if grads.weight is not None:
-        scaled = torch.mul(problem.hidden, base[:, None], out=torch.empty_like(problem.hidden))
+        scaled = backend_for(kept).scale_rows(problem.hidden, base, kept.dtype)
         _product(grads.weight[columns], kept.T, scaled, add=False)
     if grads.bias is not None:
         _product(grads.bias[None, columns], base[None].to(kept.dtype), kept, add=False)

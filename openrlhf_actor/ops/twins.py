@@ -13,6 +13,7 @@ from .softmax import FLOOR, Form
 
 BLOCK_ROWS = 2048
 SLAB_COLUMNS = 4096
+PULL_BYTES = 128 << 20
 _PIECE = 1 << 21  # elements in one temporary
 
 
@@ -46,7 +47,7 @@ def _gradient(e: Tensor, d: Tensor, is_label: Tensor, terms: Tensor) -> Tensor:
 
 
 def label_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, form: Form) -> Tensor:
-    raw = (hidden.float() * weight[labels].float()).sum(1)
+    raw = torch.cat([(hidden[rows].float() * weight[labels[rows]]).sum(1) for rows in _pieces(*hidden.shape)])
     return _cap(raw if bias is None else raw + bias[labels], form)
 
 
@@ -117,3 +118,13 @@ def logit_gradient(logits: Tensor, labels: Tensor, shift: Tensor, terms: Tensor,
         d = _bits(z, shift[rows], form)
         gradient = _gradient(d.exp2(), d, _is_label(labels[rows], slice(0, z.shape[1])), terms[:, rows])
         out[rows] = gradient.masked_fill_(labels[rows, None] < 0, 0)
+
+
+def scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.mul(matrix, factors[:, None], out=matrix.new_empty(matrix.shape, dtype=dtype))
+
+
+def sum_rows(matrix: Tensor, order: Tensor, bounds: Tensor, out: Tensor) -> None:
+    """Row i of `out` becomes the sum, in fp32, of the rows `order[bounds[i] : bounds[i + 1]]` of `matrix`."""
+    total = out.new_zeros(out.shape, dtype=torch.float32)
+    out.copy_(total.index_add_(0, torch.repeat_interleave(bounds.diff()), matrix[order].float()))

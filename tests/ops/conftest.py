@@ -22,3 +22,4 @@ def small_slabs(monkeypatch, device):
     backend = backend_for(torch.empty(0, device=device))
     monkeypatch.setattr(backend, "BLOCK_ROWS", 256)
     monkeypatch.setattr(backend, "SLAB_COLUMNS", 256)
+    monkeypatch.setattr(backend, "PULL_BYTES", 700_000)

@@ -22,7 +22,7 @@ def linear(hidden, weight, labels, bias=None, temperature=1.0, logit_scale=1.0, 
 
 
 def relative_error(got, want):
-    return float((got.double() - want.double()).norm() / want.double().norm().clamp(min=1e-300))
+    return float((got.detach().double() - want.detach()).norm() / want.detach().double().norm().clamp(min=1e-300))
 
 
 def draw(rows, width, vocabulary, dtype, device, spread=4.0):

@@ -22,6 +22,8 @@ def launch_everything(rows, dtype, form, biased, columns=1000):
     launch.exp_sums(hidden, weight, bias, labels, shift, form, slab)
     launch.recompute_gradient(hidden, weight, bias, labels, shift, terms, form, slab)
     launch.reweigh(slab, labels, terms, slab)
+    launch.scale_rows(hidden, shift, dtype)
+    launch.sum_rows(hidden, labels, labels, hidden)
     logits = torch.zeros(2, rows, 1001, dtype=dtype)
     launch.logit_sums(logits, labels, form)
     launch.logit_gradient(logits, labels, shift, terms, form, logits)
@@ -41,7 +43,7 @@ def launch_everything(rows, dtype, form, biased, columns=1000):
 def test_kernels_fit_shared_memory(capability, dtype, softcap, biased):
     with compiling_for(capability) as compiled:
         launch_everything(300, dtype, Form(1.0, 1.0, softcap), biased)
-    assert len(compiled) == 8
+    assert len(compiled) == 10
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
@@ -52,4 +54,4 @@ def test_token_count_slab_width_and_temperature_compile_nothing_new(capability):
     with compiling_for(capability) as compiled:
         for rows, columns, temperature in (300, 1000, 1.0), (1, 256, 0.7), (16, 1, 2.0), (37, 513, 1.0):
             launch_everything(rows, torch.bfloat16, Form(temperature), False, columns)
-    assert len({kernel.hash for kernel in compiled}) == 8
+    assert len({kernel.hash for kernel in compiled}) == 10

@@ -13,7 +13,7 @@ from .oracle import check, draw
         ("labels", lambda t: t.fill_(-1), ValueError, "labels holds -1.*-100"),
         ("labels", lambda t: t.float(), TypeError, "labels has dtype torch.float32"),
         ("labels", lambda t: t[:4], ValueError, r"labels has shape \(4,\)"),
-        ("labels", lambda t: t.tolist(), TypeError, "labels is a list"),
+        ("labels", lambda t: t.tolist(), TypeError, "labels has type list"),
         ("hidden", lambda t: t.double(), TypeError, "hidden has dtype torch.float64"),
         ("hidden", lambda t: t.half(), TypeError, "hidden is torch.float16 but weight is torch.float32"),
         ("hidden", lambda t: t.to("meta"), ValueError, "hidden is on meta"),

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from openrlhf_actor import Actor
 from openrlhf_actor.attention import Options, Plan, choose_kernel, kernels
 from openrlhf_actor.attention.segmented import attend
-from openrlhf_actor.layout import pack, read_batch, shards
+from openrlhf_actor.layout import pack, read_batch
 from openrlhf_actor.ring import Ring
 
 from ..attention.oracle import dense, draw
@@ -34,7 +34,6 @@ def grouped_batch():
 
 def whole_model(kernel, share):
     """No further from the fp32 stock model than twice one process is."""
-    shards.PIECE_TOKENS = 64
     ours, stock = twin_models("qwen2", "cuda", head_dim=64, max_position_embeddings=2048)
     stock.load_state_dict(ours.bfloat16().state_dict())
     actor = Actor(ours, packing_samples=True, share_prefixes=share, attn_implementation=kernel).train()
@@ -54,7 +53,6 @@ def whole_model(kernel, share):
 
 
 def attention_alone(kernel, share, window=None):
-    shards.PIECE_TOKENS = 32
     batch, ring = read_batch(*grouped_batch()), Ring.of(dist.group.WORLD)
     whole = pack(batch, share=share)
     inputs = draw(whole.input_ids.size, "cuda", torch.bfloat16)

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from openrlhf_actor import Actor, split_batch
 from openrlhf_actor.attention import segmented
-from openrlhf_actor.layout import shards
 from openrlhf_actor.ring import Ring
 
 from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
@@ -33,8 +32,7 @@ def assert_same(actor, stock, got, want):
     assert gradient_error(averaged(gradients(actor.model, got)), gradients(stock, want)) < 1e-4
 
 
-def matches(family="llama", share=False, piece=2, reentrant=None, batch=None, **overrides):
-    shards.PIECE_TOKENS = piece  # 2 folds every sample over the whole ring
+def matches(family="llama", share=False, reentrant=None, batch=None, **overrides):
     actor, stock = ring_actor(family, share, **overrides)
     if reentrant is not None:
         actor.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -131,7 +129,6 @@ def live_bytes():
 
 
 def saved_activations_fall_with_the_ring():
-    shards.PIECE_TOKENS = 16
     actor, _ = ring_actor(num_key_value_heads=4, head_dim=64)  # so that kept keys would dominate
     sequences, held = torch.randint(VOCABULARY, (1, 480)), []
     for group in None, dist.group.WORLD:
@@ -149,7 +146,7 @@ def keys_are_fetched_one_step_ahead():
 
     def noted(ring, local):
         pending = start_gather(ring, local)
-        if local.ndim < 3:
+        if local.ndim != 2 or local.shape[1] == 2:  # the agreement, and the scores
             return pending
         events.append(f"start {local.shape[1]}")
         return lambda: events.append("wait") or pending()
@@ -159,11 +156,12 @@ def keys_are_fetched_one_step_ahead():
         patch.setattr(Ring, "start_gather", noted)
         patch.setattr(segmented, "_FETCH_BYTES", 1)
         scores(actor, *ragged_batch(), ring_attn_group=dist.group.WORLD).sum().backward()
-    assert events == 2 * ["start 1", *3 * ["start 1", "wait"], "wait"]
+    # One head's key and value are 16 numbers.
+    assert events == 2 * ["start 16", *3 * ["start 16", "wait"], "wait"]
 
 
 def every_rank_raises(fault, message):
-    actor, stock = ring_actor()
+    actor, _ = ring_actor()
     sequences, mask = ragged_batch()
     odd, options = dist.get_rank() == 1, {}
     if fault == "no packing" or (odd and fault == "no packing on one"):
@@ -186,7 +184,7 @@ def micro_batch_counts_agree():
     mask = (torch.arange(10) < (10 if dist.get_rank() == 0 else 2)).expand(8, 10)
     parts = split_batch(sequences, mask, max_tokens=20, group=dist.group.WORLD)
     assert len(parts) == 4
-    assert sorted(sum(parts, [])) == list(range(8))
+    assert sorted(row for part in parts for row in part) == list(range(8))
     with pytest.raises(ValueError, match="only 2 rows"):
         rows = 2 if dist.get_rank() else 8
         split_batch(sequences[:rows], mask[:rows], max_tokens=20, group=dist.group.WORLD)
@@ -200,8 +198,8 @@ CASES = {
         f"{name}{', shared' * share}": partial(case, share=share)
         for share in (False, True)
         for name, case in {
-            "folded": matches,
-            "short samples": partial(matches, piece=2048),
+            "mixed batch": matches,
+            "one sample": partial(matches, batch=tuple(t[3:4] for t in ragged_batch())),
             "three kv heads": partial(matches, num_attention_heads=6, num_key_value_heads=3, hidden_size=48),
             "window and softcap": partial(matches, "gemma2", attn_logit_softcapping=0.2),
             "sinks": partial(matches, "gpt_oss"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..softmax import Form
@@ -12,6 +12,7 @@ from . import products, streams, tiling
 
 BLOCK_ROWS = 16384
 SLAB_COLUMNS = 8192
+PULL_BYTES = 5 << 28  # 4,096 rows of the largest common vocabularies
 _STREAM = 4096  # elements that one block of a streaming kernel holds
 
 
@@ -87,7 +88,7 @@ def _sweep(
         BM=tile.rows,
         BN=tile.columns,
         BK=tile.depth,
-        GROUP=tile.group,
+        GROUP=tiling.group(tile, width * hidden.element_size()),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -141,3 +142,20 @@ def logit_sums(logits: Tensor, labels: Tensor, form: Form) -> Tensor:
 
 def logit_gradient(logits: Tensor, labels: Tensor, shift: Tensor, terms: Tensor, form: Form, out: Tensor) -> None:
     _over_logits(streams.logit_gradient, cdiv(logits.shape[-1], _STREAM), logits, form, labels, shift, terms, out)
+
+
+def _by_row(kernel: Any, out: Tensor, *args: Any) -> None:
+    rows, width = out.shape
+    block = min(1024, next_power_of_2(width))
+    _run(kernel, (rows, cdiv(width, block)), out, *args, WIDTH=width, BLOCK=block, num_warps=max(1, block // 512))
+
+
+def scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    matrix, out = _dense(matrix), matrix.new_empty(matrix.shape, dtype=dtype)
+    _by_row(streams.scale_rows, out, matrix, factors, out, matrix.stride(0))
+    return out
+
+
+def sum_rows(matrix: Tensor, order: Tensor, bounds: Tensor, out: Tensor) -> None:
+    matrix = _dense(matrix)
+    _by_row(streams.sum_rows, out, matrix, order, bounds, out, matrix.stride(0), out.stride(0))

@@ -1,4 +1,4 @@
-"""Kernels that stream over a matrix already in memory: logits, or a kept slab of E."""
+"""Kernels that stream over a matrix already in memory: logits, a kept slab of E, or gradients."""
 
 import triton
 import triton.language as tl
@@ -105,3 +105,34 @@ def logit_gradient(
         d = floored((z - tl.load(shift + row)) * gain)
         gradient = tl.where(columns == label, at_label, tl.exp2(d) * (base + tilt * d))
     tl.store(out + row * V + columns, narrowed(gradient, out.dtype.element_ty), mask=columns < V)
+
+
+@triton.jit(do_not_specialize_on_alignment=["factors"])
+def scale_rows(
+    matrix: tl.tensor, factors: tl.tensor, out: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    scaled = tl.load(matrix + row * stride + columns, mask=columns < WIDTH).to(tl.float32) * tl.load(factors + row)
+    tl.store(out + row * WIDTH + columns, narrowed(scaled, out.dtype.element_ty), mask=columns < WIDTH)
+
+
+@triton.jit
+def sum_rows(
+    matrix: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    at, stop = tl.load(bounds + row), tl.load(bounds + row + 1)
+    while at < stop:
+        total += tl.load(matrix + tl.load(order + at) * stride + columns, mask=columns < WIDTH).to(tl.float32)
+        at += 1
+    tl.store(out + row * out_stride + columns, narrowed(total, out.dtype.element_ty), mask=columns < WIDTH)

@@ -22,7 +22,6 @@ class Tiling:
     warps: int
     stages: int
     tma: bool = False
-    group: int = 16  # row tiles that share L2
     resident: int = 2  # blocks launched for each multiprocessor
 
 
@@ -44,3 +43,8 @@ def choose(gpu: Gpu, dtype: torch.dtype, aligned: bool, capped: bool) -> Tiling:
         # A softcap's epilogue needs more registers than the wide tile leaves.
         return Tiling(128, 128 if capped else 256, 64, warps=8, stages=3, tma=True, resident=1)
     return Tiling(128, 128, 64 if gpu.shared_bytes >= 160 << 10 else 32, warps=8, stages=3)
+
+
+def group(tile: Tiling, row_bytes: int) -> int:
+    """Row tiles that walk the vocabulary together: as many as fit in 16 MiB of L2, so the weight is read less often."""
+    return 1 << min(5, max(3, ((16 << 20) // (tile.rows * row_bytes)).bit_length() - 1))

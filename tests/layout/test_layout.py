@@ -1,0 +1,103 @@
+"""Properties of the layout, for random batches, on every rank of a ring."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from openrlhf_actor.layout import pack, pad, read_batch
+
+
+@st.composite
+def batches(draw):
+    """Two token ids, so that nested prefixes and identical rows are common."""
+    rows, width = draw(st.integers(1, 6)), draw(st.integers(1, 12))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    density = draw(st.sampled_from([0.0, 0.3, 0.8, 1.0]))
+    sequences, mask, actions = torch.rand(3, rows, width, generator=generator)
+    return (sequences < 0.2).long() + 1, mask < density, actions[:, draw(st.integers(1, width)) :] < 0.7
+
+
+def wanted(sequences, mask, actions):
+    """For each flat column of the (B, S - 1) result, the history and the label: written out from the contract."""
+    width = sequences.shape[1]
+    return {
+        row * (width - 1) + at - 1: (tuple(sequences[row, :at][mask[row, :at]].tolist()), int(sequences[row, at]))
+        for row in range(len(sequences))
+        for at in range(width - actions.shape[1], width)
+        if mask[row, at] and mask[row, :at].any() and actions[row, at - width]
+    }
+
+
+def histories(layouts):
+    """For each slot, the tokens that attention shows it, its own last."""
+    tokens = np.concatenate([layout.input_ids.reshape(-1) for layout in layouts])
+    seen = []
+    for layout in layouts:
+        segments = layout.segments
+        keys = np.arange(len(tokens)) if segments.keys is None else segments.keys
+        for (first, last), (first_key, last_key) in zip(
+            pairwise(segments.query_bounds), pairwise(segments.key_bounds), strict=True
+        ):
+            assert last > first
+            for stop in range(last_key - (last - first) + 1, last_key + 1):
+                assert keys[stop - 1] == len(seen)
+                seen.append(tuple(tokens[keys[first_key:stop]].tolist()))
+    assert len(seen) == len(tokens)
+    return seen
+
+
+def check_results(layouts, expected):
+    seen, first = histories(layouts), layouts[0]
+    got = {}
+    for column, result in zip(first.batch.columns, first.results, strict=True):
+        rank, row = divmod(result, first.row_capacity)
+        got[column] = seen[rank * first.input_ids.size + layouts[rank].rows[row]], layouts[rank].labels[row]
+    assert got == expected
+    assert all(np.array_equal(layout.results, first.results) for layout in layouts)
+    return seen
+
+
+@settings(max_examples=100)
+@given(batches())
+def test_padded_rows_see_exactly_their_history(tensors):
+    check_results([pad(read_batch(*tensors))], wanted(*tensors))
+
+
+@settings(max_examples=400)
+@given(batches(), st.booleans(), st.integers(1, 5), st.booleans())
+def test_each_token_is_computed_once_and_sees_exactly_its_history(tensors, share, ranks, zigzag):
+    batch, expected = read_batch(*tensors), wanted(*tensors)
+    layouts = [pack(batch, share=share, rank=rank, ranks=ranks, zigzag=zigzag) for rank in range(ranks)]
+    seen = check_results(layouts, expected)
+    prefixes = [tuple(batch.tokens[a:c].tolist()) for a, b in pairwise(batch.bounds) for c in range(a + 1, b + 1)]
+    assert [seen[slot] for slot in layouts[0].slots] == prefixes
+
+    uses = np.concatenate([layout.uses[0] for layout in layouts])
+    positions = np.concatenate([layout.position_ids[0] for layout in layouts])
+    assert uses.sum() == len(prefixes)
+    assert (uses > 0).sum() == len(set(prefixes) if share else prefixes)
+    assert all(positions[slot] == len(seen[slot]) - 1 for slot in np.flatnonzero(uses))
+    assert len({(layout.input_ids.shape, layout.position_ids.max()) for layout in layouts}) == 1
+    assert len(set(layouts[0].results)) == len(set(expected.values()) if share else expected)
+    assert sum(len(layout.rows) for layout in layouts) <= len(set(layouts[0].results)) + ranks
+
+
+@given(st.lists(st.integers(500, 30_000), min_size=1, max_size=12), st.sampled_from([2, 3, 8]))
+def test_zigzag_evens_out_tokens_and_work(lengths, ranks):
+    batch = read_batch(torch.zeros(1, sum(lengths), dtype=torch.long), packed_seq_lens=lengths)
+    layouts = [pack(batch, rank=rank, ranks=ranks) for rank in range(ranks)]
+    tokens = [layout.uses.sum() for layout in layouts]
+    work = [((layout.position_ids + 1) * layout.uses).sum() for layout in layouts]
+    assert max(tokens) - min(tokens) <= 1
+    assert max(work) < 1.05 * np.mean(work)
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_one_sample_gives_each_rank_an_early_and_a_late_chunk(rank):
+    layout = pack(read_batch(torch.zeros(1, 4096, dtype=torch.long)), rank=rank, ranks=4)
+    chunks = np.arange(4096).reshape(8, 512)
+    assert np.array_equal(layout.position_ids[layout.uses == 1], chunks[[rank, 7 - rank]].reshape(-1))

@@ -1,0 +1,102 @@
+"""Compares every causal model type in transformers with its stock self: `python -m tests.sweep [types]`.
+
+With no types it rewrites the table in docs/models.md. It fails if any model is silently wrong.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from openrlhf_actor import Actor, head
+
+from .oracle import gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from .tiny import tiny_config, twin_models
+
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+MARK = "<!-- python -m tests.sweep writes everything below -->\n"
+TOLERANCE = 1e-3
+# What the general shrinking in tiny.py does not get right.
+OVERRIDES = {}
+
+
+def build(model_type):
+    overrides = OVERRIDES.get(model_type, {})
+    with torch.device("meta"):
+        size = AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides)).num_parameters()
+    if size > 60e6:
+        raise MemoryError(f"{size} parameters")
+    return twin_models(model_type, **overrides)
+
+
+def verdict(model_type, want, want_gradients, **options):
+    """Returns what happened, and how the head ran."""
+    model = build(model_type)[0]
+    try:
+        actor = Actor(model, temperature=0.7, **options)
+        got = scores(actor, *ragged_batch())
+        errors = float((got.detach() - want).abs().max()), gradient_error(gradients(model, got), want_gradients)
+    except ValueError as error:
+        if type(model).__name__ not in str(error):
+            raise
+        return "refused: " + str(error).split(": ", 1)[-1].split(". Turn")[0].split(";")[0], None
+    if not all(error < TOLERANCE for error in errors):
+        return f"WRONG by {errors}", None
+    if actor._profile.post_head is None:
+        return "matches", "full logits"
+    return "matches", "fused" if head.is_fusable(head.output_layer(model)) else "scored rows"
+
+
+def examine(model_type):
+    try:
+        stock = build(model_type)[1]
+        want = one_at_a_time(stock, *ragged_batch(), 0.7)
+        expected = want.detach(), gradients(stock, want)
+        if not want.isfinite().all():
+            raise ArithmeticError("not finite")
+    except Exception as error:
+        return None, f"{type(error).__name__}: {str(error)[:150]}"
+    padded, way = verdict(model_type, *expected)
+    packed, _ = verdict(model_type, *expected, packing_samples=True, share_prefixes=True)
+    return (padded, packed, way), ""
+
+
+def table(groups):
+    def short(text):
+        return {"matches": "yes"}.get(text, "refused")
+
+    merged = defaultdict(list)
+    for result, names in groups.items():
+        merged[("not run",) * 3 if result is None else (short(result[0]), short(result[1]), result[2] or "")] += names
+    lines = [f"Swept with transformers {transformers.__version__} and PyTorch {torch.__version__}.", ""]
+    lines += ["| Padded | Packed | Head | Count | Model types |", "|---|---|---|---|---|"]
+    for result, names in sorted(merged.items(), key=lambda item: (-item[0].count("yes"), -len(item[1]))):
+        lines.append(f"| {' | '.join(result)} | {len(names)} | {', '.join(f'`{n}`' for n in sorted(names))} |")
+    return "\n".join([*lines, ""])
+
+
+def main():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    groups, wrong = defaultdict(list), []
+    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        try:
+            result, why = examine(model_type)
+        except Exception as error:
+            result, why = ("WRONG", "WRONG", None), f"unclear error {error!r:.300}"
+        print(model_type, result, " ".join(why.split()), flush=True)
+        groups[result].append(model_type)
+        wrong += [model_type] * ("WRONG" in str(result))
+    if wrong:
+        sys.exit(f"Wrong: {wrong}")
+    if not sys.argv[1:]:
+        PAGE.write_text(PAGE.read_text().split(MARK)[0] + MARK + "\n" + table(groups))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Real models on real text."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from openrlhf_actor import Actor
+
+from .oracle import gradient_error, gradients, one_at_a_time, scores
+
+pytestmark = pytest.mark.hub
+TEXTS = [
+    "The capital of France is Paris, on the Seine.",
+    "The capital of France is not a banana.",
+    "def add(a, b):\n    return a + b\n",
+]
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_padded_packed_and_shared_match_the_stock_model(name, device):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(TEXTS, padding=True, return_tensors="pt").to(device)
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").to(device)
+    want = one_at_a_time(stock, batch.input_ids, batch.attention_mask, 0.7)
+    want_gradients = gradients(stock, want)
+    for options in {}, {"packing_samples": True}, {"packing_samples": True, "share_prefixes": True}:
+        actor = Actor(name, param_dtype="fp32", temperature=0.7, **options).to(device)
+        got = scores(actor, batch.input_ids, batch.attention_mask)
+        torch.testing.assert_close(got.double(), want, atol=1e-3, rtol=0)
+        assert gradient_error(gradients(actor.model, got), want_gradients) < 1e-3
