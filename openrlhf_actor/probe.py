@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from . import traits
-from .attention import CannotPack, Options, Plan, planned
+from .attention import CannotPack, Options, Plan, is_installed, planned, prepare, uninstall
 from .balance import find_top_k
 from .head import PostHead, output_layer, replaced, same_values
 from .layout import Limits, Segments
@@ -45,8 +45,21 @@ class Profile:
 
 def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
     """Raises for a model that cannot be scored, or packed. Collective when the weights are sharded."""
-    bare = unwrapped(model)
     _check_device(model, device)
+    base = base_model(model)
+    try:
+        if packing and not is_installed(base):
+            prepare(base, None, packing)
+        return _observe(model, device, packing)
+    except CannotPack as reason:
+        uninstall(base)
+        if packing:
+            raise reason.about(model_name(model)) from reason
+        return _observe(model, device, packing)
+
+
+def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
+    bare, segmented = unwrapped(model), is_installed(base_model(model))
     runner = model if needs_wrapper(model) else bare
     inputs = traits.input_vocabulary(model)
     ids = (torch.arange(2 * _TOKENS, device=device).view(2, _TOKENS) * 7 + 11) % (inputs or 2)
@@ -64,16 +77,13 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             )
         coarse = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in model.parameters())
         tolerance = 0.1 if coarse or logits.element_size() < 4 else 2e-4
+        if segmented:
+            _check_packing(run, configs(model), ids, logits, tolerance)
         if _differ(logits[0, : _TOKENS // 2], logits[1, : _TOKENS // 2], tolerance):
             raise ValueError(
                 f"{model_name(model)} lets a token see later ones, so its outputs are not log-probabilities; "
                 "pass a causal model (for an encoder, set is_decoder=True in its config)."
             )
-        if packing:
-            try:
-                _check_packing(run, configs(model), ids, logits, tolerance)
-            except CannotPack as reason:
-                raise reason.about(model_name(model)) from reason
         aux_loss = output.get("aux_loss")
         return Profile(
             model=bare,

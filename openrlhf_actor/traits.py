@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from .wrappers import base_model, configs
 
 _NOISE = re.compile(r"(?!summary|classifier).*(dropout|pdrop|layerdrop|jitter|drop_prob|drop_path)")
+_EXPERTS = re.compile("expert|router|moe")
 _POSITION_TABLE = re.compile(r"(.*\.)?(wpe|positions?_embed(ding)?s?|embed_positions|pos_encoding)")
 
 
 def has_router(model: nn.Module) -> bool:
-    return any(hasattr(config, "output_router_logits") for config in configs(model))
+    """The config alone does not tell: some describe a dense model, which then fails when asked for router logits."""
+    asked = any(hasattr(config, "output_router_logits") for config in configs(model))
+    return asked and any(_EXPERTS.search(name) for name, _ in model.named_modules())
 
 
 def noise_settings(model: nn.Module) -> list[tuple[Any, str]]:

@@ -22,7 +22,26 @@ PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARK = "<!-- python -m tests.sweep writes everything below -->\n"
 TOLERANCE = 1e-3
 # What the general shrinking in tiny.py does not get right.
-OVERRIDES = {}
+OVERRIDES = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},
+    },
+    "falcon_h1": {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"head_dim": 16},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"head_dim": 8, "num_key_value_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def build(model_type):

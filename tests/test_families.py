@@ -40,6 +40,7 @@ UNPACKABLE = {
     "bloom": {},
     "llama4_text": {},
     "roberta": {},  # its positions start at 2
+    "git": {},  # builds its own mask
     "bart": {},  # ignores position ids
 }
 MODES = {"padded": {}, "packed": {"packing_samples": True}, "shared": {"packing_samples": True, "share_prefixes": True}}
@@ -66,6 +67,7 @@ def test_packing_is_refused_by_name(family):
     model = tiny_model(family, **UNPACKABLE[family])
     with pytest.raises(ValueError, match=f"{type(model).__name__}.*packing_samples=False"):
         scores(Actor(model, packing_samples=True), *ragged_batch())
+    assert model.config._attn_implementation == "eager"
 
 
 @pytest.mark.parametrize("alibi", [False, True])

@@ -9,6 +9,7 @@ from ..wrappers import configs, model_name
 from .interface import NAME, CannotPack, register
 from .kernels import choose_kernel, require_kernel
 
+_BEFORE = "_openrlhf_actor_previous_attention"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 
 
@@ -43,11 +44,18 @@ def prepare(model: Any, name: str | None, packing: bool) -> None:
     )
     if packing or (special and not obstacle and name in (None, "sdpa") and not model.config.sub_configs):
         register()
+        vars(model).setdefault(_BEFORE, "eager" if special else model.config._attn_implementation)
         _switch(model, NAME)
     elif name not in (None, model.config._attn_implementation):
         _switch(model, name)
         if model.config._attn_implementation != name:
             raise ValueError(f"{model_name(model)} cannot switch to attn_implementation={name!r}; leave it out.")
+
+
+def uninstall(model: Any) -> None:
+    """Gives a model that turned out not to suit this package's attention its own back."""
+    if is_installed(model):
+        _switch(model, vars(model).pop(_BEFORE, "eager"))
 
 
 def is_installed(model: Any) -> bool:
