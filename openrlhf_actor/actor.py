@@ -18,6 +18,7 @@ from .ops import DEFAULT_SAVED_BYTES
 from .probe import Profile, probe
 from .reference import adapter_off
 from .ring import Ring
+from .rollout import Request, Rollout, Sampler
 from .wrappers import base_model, unwrapped
 
 
@@ -82,6 +83,7 @@ class Actor(nn.Module):
         self.is_vlm = vision.has_vision(base_model(self.model).config)
         self._attention = options.attention
         self._profile: Profile | None = None
+        self._sampler: Sampler | None = None
 
     def forward(
         self,
@@ -142,6 +144,35 @@ class Actor(nn.Module):
         if action_mask is not None:
             log_probs = log_probs[:, log_probs.shape[1] - action_mask.shape[1] :].contiguous()
         return (log_probs, output) if call.output else log_probs
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        max_new_tokens: int,
+        n: int = 1,
+        do_sample: bool = True,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        eos_token_id: int | Sequence[int] | Tensor | None = None,
+        pad_token_id: int | None = None,
+        pad_to_max: bool = False,
+    ) -> Rollout:
+        """Continues each prompt of `input_ids` (B, P) `n` times, as if it were alone; its responses are adjacent.
+
+        By default tokens come from the distribution that `forward` scores. Of the checkpoint's generation config
+        only the EOS and padding ids are used. With sharded weights, call it on every rank.
+        """
+        temperature = self.temperature if temperature is None else temperature
+        request = Request(
+            max_new_tokens, n, do_sample, temperature, top_k, top_p, eos_token_id, pad_token_id, pad_to_max
+        )
+        profile = self._probed(check_tensor("input_ids", input_ids).device)
+        if self._sampler is None or self._sampler.profile is not profile:
+            self._sampler = Sampler(profile)
+        return self._sampler.generate(self.model, input_ids, attention_mask, request)
 
     def _probed(self, device: torch.device) -> Profile:
         if self._profile is None or not self._profile.describes(self.model, self.packing_samples):

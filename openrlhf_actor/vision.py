@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from functools import cache
 from typing import Any
 
 import torch
@@ -98,7 +97,6 @@ def _keywords(model: Any) -> frozenset[str]:
     return _arguments(type(model)) | _arguments(type(model.base_model))
 
 
-@cache
 def _arguments(kind: Any) -> frozenset[str]:
     parameters = inspect.signature(kind.forward).parameters.values()
     return frozenset(p.name for p in parameters if p.kind is not p.VAR_KEYWORD) - _RESERVED

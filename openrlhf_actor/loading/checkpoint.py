@@ -49,13 +49,15 @@ class Checkpoint:
 def describe(name: str, options: LoadOptions) -> Checkpoint:
     """Reads configuration files only."""
     keywords = dict(options.model_kwargs or {})
+    if os.path.isdir(name) and keywords.get("subfolder"):
+        name = os.path.join(name, keywords.pop("subfolder"))
     adapter = _saved_adapter(name, {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords})
     if adapter is not None:  # revision and subfolder were the adapter's
         name = adapter.config.base_model_name_or_path
         keywords = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
         keywords |= {"revision": adapter.config.revision} if adapter.config.revision else {}
     if os.path.isdir(name):  # an adapter records this path, and may be loaded from another directory
-        name = os.path.abspath(os.path.join(name, keywords.pop("subfolder", "")))
+        name = os.path.abspath(name)
     elif os.path.isabs(name) or name.startswith("."):
         role = f"The base model of the adapter {adapter.name!r} is " if adapter else "pretrain_or_model is "
         raise FileNotFoundError(f"{role}{name!r}, which is not a folder; correct the path.")

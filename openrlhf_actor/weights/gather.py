@@ -54,7 +54,8 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
 def _read(module: nn.Module, name: str) -> tuple[Tensor, Tensor]:
     source: Any = _state(module)[name]
     if isinstance(source, DTensor):
-        return source.detach().to(source.device_mesh.device_type).full_tensor().clone(), source
+        shard: Any = source.detach().to(source.device_mesh.device_type)  # it may be offloaded
+        return shard.full_tensor().clone(), source
     if getattr(source, "quant_state", None) is not None:
         from bitsandbytes.functional import dequantize_4bit
 

@@ -47,7 +47,10 @@ def merged(base: nn.Module, tensors: Iterator[Whole]) -> Iterator[Whole]:
         return next((prefix for prefix in prefixes if prefix in layers), None)
 
     for prefix, items in groupby(tensors, owner):
-        yield from items if prefix is None else _merge_layer(prefix, layers[prefix], list(items))
+        if prefix is None:
+            yield from items
+        else:
+            yield from _merge_layer(prefix, layers[prefix], list(items))
 
 
 @torch.no_grad()

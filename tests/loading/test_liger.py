@@ -5,10 +5,12 @@ import os
 import sys
 from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 
 from openrlhf_actor import Actor
 from openrlhf_actor.loading import liger
@@ -17,6 +19,7 @@ from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, r
 from ..ranks import run_cases
 from ..tiny import tiny_model, twin_models
 from .helpers import saved, stir_adapter, with_same_adapter
+from .test_vision import tiny_vlm
 
 pytest.importorskip("liger_kernel")
 
@@ -69,7 +72,11 @@ def short_batch(device):
 
 def check_family(family, device, overrides, kernels):
     ours, stock = twin_models(family, device, **{"layers": 1, **overrides})
-    actor, batch = Actor(ours, use_liger_kernel=True), short_batch(device)
+    batch, plain = short_batch(device), Actor(ours)
+    scores(plain, *batch)
+    actor = Actor(ours, use_liger_kernel=True)
+    if device == "cpu":  # the first forward's probe is most of the interpreter's time; other cases include it
+        actor._profile = plain._profile
     got, want = scores(actor, *batch), one_at_a_time(stock, *batch)
     assert kernels_in(got) == kernels
     torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
@@ -96,6 +103,12 @@ def check_one_model_only(device, folder):
     assert kernels_in(scores(twin, *batch)) == ALL
     twin.gradient_checkpointing_enable()
     assert_matches(twin, with_same_adapter(tiny_model(layers=1).to(device), twin), batch)
+
+
+def check_vision_model():
+    actor, batch = Actor(tiny_vlm("gemma3"), use_liger_kernel=True), short_batch("cpu")
+    assert kernels_in(scores(actor, *batch)) == ALL
+    assert_matches(actor, tiny_vlm("gemma3"), batch)
 
 
 def check_second_backward_raises(device):
@@ -133,13 +146,19 @@ def interpreted(check, *args):
 def reports(tmp_path_factory):
     checks = {family: (check_family, family, "cpu", *FAMILIES[family]) for family in FAMILIES}
     checks["one model only"] = check_one_model_only, "cpu", tmp_path_factory.mktemp("liger")
+    checks["vision"] = (check_vision_model,)
     checks["second backward"] = check_second_backward_raises, "cpu"
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # read when Triton is imported, so in a new process
+    # Triton reads this when it is imported. Any value but "1" leaves the head on its PyTorch twins, which are quicker.
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="true"):
         return run_cases({name: partial(interpreted, *check) for name, check in checks.items()}, 1)
 
 
+@pytest.mark.skipif(
+    Version(version("triton")) < Version("3.7") and Version(version("numpy")) >= Version("2.4"),
+    reason="this Triton's interpreter cannot run loops with this NumPy",
+)
 @pytest.mark.xdist_group("liger")
-@pytest.mark.parametrize("case", [*FAMILIES, "one model only", "second backward"])
+@pytest.mark.parametrize("case", [*FAMILIES, "one model only", "vision", "second backward"])
 def test_in_the_interpreter(case, reports):
     assert reports[case] is None, reports[case]
 

@@ -1,13 +1,14 @@
 """What the constructor takes, and what it refuses."""
 
 import copy
+import json
 import subprocess
 import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 from openrlhf_actor import Actor
 from openrlhf_actor.loading import conflicts, liger
@@ -106,8 +107,9 @@ def test_a_missing_package_is_named(options, package, no_weights, monkeypatch):
 
 def test_optional_packages_are_imported_only_when_used(tmp_path):
     script = (
-        f"import sys, openrlhf_actor; openrlhf_actor.Actor({str(saved(tmp_path, 'mixtral'))!r}, ds_config={{}});"
-        "print({'deepspeed', 'bitsandbytes', 'liger_kernel'} & set(sys.modules))"
+        "import sys, peft; theirs = set(sys.modules);"  # some versions of peft import bitsandbytes
+        f"import openrlhf_actor; openrlhf_actor.Actor({str(saved(tmp_path, 'mixtral'))!r}, ds_config={{}});"
+        "print({'deepspeed', 'bitsandbytes', 'liger_kernel'} & set(sys.modules) - theirs)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
@@ -204,3 +206,20 @@ def test_experts_implementation_changes_one_built_model_only():
     Actor(ours, experts_implementation="batched_mm")
     chosen = [model.model.layers[0].mlp.experts.config._experts_implementation for model in (ours, other)]
     assert chosen == ["batched_mm", "eager"]
+
+
+def test_remote_code_runs_only_when_trusted_and_is_saved_along(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = saved(tmp_path / "remote")
+    (folder / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class Own(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
+    config = {**json.loads((folder / "config.json").read_text()), "model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        Actor(folder)
+    Actor(folder, bf16=False, trust_remote_code=True).save_pretrained(tmp_path / "out")
+    assert_same_scores(Actor(tmp_path / "out", bf16=False, trust_remote_code=True), tiny_model())

@@ -105,19 +105,20 @@ def test_inference_weights_keep_fp16_and_leave_no_context_open():
     assert {(tensor.dtype, torch.is_grad_enabled()) for _, tensor in weights} == {(torch.float16, True)}
 
 
-def test_a_4_bit_model_merges_into_16_bits(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_4_bit_model_merges_into_16_bits(device, tmp_path):
     from ..loading.test_quantized import SIZES, dequantized, qlora, with_same_adapter
 
-    actor = qlora(saved(tmp_path / "base", **SIZES), "cpu")
+    actor = qlora(saved(tmp_path / "base", **SIZES), device)
     before = copy.deepcopy(actor.state_dict())
-    oracle = with_same_adapter(dequantized(tmp_path / "base", actor, "cpu"), actor).merge_and_unload()
+    oracle = with_same_adapter(dequantized(tmp_path / "base", actor, device), actor).merge_and_unload()
     want = {name: parameter.detach().bfloat16() for name, parameter in oracle.named_parameters()}
     torch.testing.assert_close(dict(actor.inference_weights()), want, atol=0, rtol=0)
     actor.save_pretrained(tmp_path / "merged", merge=True)
-    torch.testing.assert_close(stock(tmp_path / "merged", dtype="auto").state_dict(), want, atol=0, rtol=0)
+    torch.testing.assert_close(stock(tmp_path / "merged", dtype="auto").to(device).state_dict(), want, atol=0, rtol=0)
     actor.save_pretrained(tmp_path / "adapter")
-    resumed = Actor(tmp_path / "adapter", load_in_4bit=True, device_map="cpu")
-    assert torch.equal(scores(resumed, *ragged_batch()), scores(actor, *ragged_batch()))
+    resumed = Actor(tmp_path / "adapter", load_in_4bit=True, device_map=device)
+    assert torch.equal(scores(resumed, *ragged_batch(device)), scores(actor, *ragged_batch(device)))
     unchanged(actor, before)
 
 
@@ -160,5 +161,5 @@ def test_bad_calls_are_refused(tmp_path):
         actor.save_pretrained(tmp_path, "no")
     with pytest.raises(TypeError, match="dtype='bf16'"):
         actor.inference_weights("bf16")
-    with pytest.raises(RuntimeError, match="outside actor.reference"), actor.reference():
+    with pytest.raises(RuntimeError, match=r"outside actor\.reference"), actor.reference():
         actor.inference_weights()
