@@ -1,0 +1,119 @@
+"""One call of `Actor.generate`: what it asks for, and whether the model can serve it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arguments import check_count, check_flag, check_positive, check_token_ids
+from ..layout import read_batch
+from ..layout.batch import ranges
+from ..probe import Profile
+from ..wrappers import base_model, model_name
+
+
+@dataclass(frozen=True)
+class Request:
+    max_new_tokens: int
+    n: int
+    do_sample: bool
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    eos_token_id: int | Sequence[int] | Tensor | None
+    pad_token_id: int | None
+    pad_to_max: bool
+
+    def check(self) -> None:
+        check_count("max_new_tokens", self.max_new_tokens, 1)
+        check_count("n", self.n, 1)
+        check_flag("do_sample", self.do_sample)
+        check_flag("pad_to_max", self.pad_to_max)
+        if self.temperature == 0:
+            raise ValueError("temperature=0 is not a distribution; for greedy decoding pass do_sample=False instead.")
+        check_positive("temperature", self.temperature)
+        if isinstance(self.top_k, Integral) and self.top_k < 1:
+            raise ValueError(f"top_k={self.top_k!r} keeps no token; pass at least 1, or None to keep them all.")
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, 1)
+        if self.top_p is not None and check_positive("top_p", self.top_p) > 1:
+            raise ValueError(f"top_p={self.top_p!r} is out of range; pass a probability above 0, or None.")
+        if self.pad_token_id is not None:
+            check_count("pad_token_id", self.pad_token_id)
+
+    def special_tokens(self, profile: Profile) -> tuple[list[int], int]:
+        """The ids that end a response, and the id of padding."""
+        given = self.eos_token_id
+        eos = _declared(profile, "eos_token_id")
+        if given is not None:
+            eos = [check_count("eos_token_id", token) for token in _listed(given)]
+            if (limit := profile.limits.labels) is not None and max(eos, default=0) >= limit:
+                raise ValueError(
+                    f"eos_token_id={given!r} is outside the model's vocabulary of {limit}, so nothing would stop; "
+                    "take it from the model's own tokenizer."
+                )
+        if self.pad_token_id is not None:
+            return eos, int(self.pad_token_id)
+        return eos, [*_declared(profile, "pad_token_id"), *eos, 0][0]
+
+    def prompts(self, input_ids: Tensor, attention_mask: Tensor | None, profile: Profile) -> tuple[Tensor, Tensor]:
+        """Token ids and a bool mask, both (B * n, P), with each row's real tokens moved to its end."""
+        check_token_ids("input_ids", input_ids)
+        try:
+            batch = read_batch(input_ids, attention_mask, limits=replace(profile.limits, labels=None))
+        except ValueError as error:  # worded for forward
+            message = str(error).replace("sequences", "input_ids")
+            raise ValueError(message.removesuffix(" Give sample boundaries in packed_seq_lens.")) from None
+        (rows, width), lengths = batch.shape, batch.lengths
+        if len(lengths) < rows:
+            empty = np.setdiff1d(np.arange(rows), batch.places // width)[0]
+            raise ValueError(f"attention_mask leaves row {empty} with no token to continue; give it one, such as BOS.")
+        _check_room(profile, int(lengths.min()), int(lengths.max()), self.max_new_tokens)
+
+        ids, mask = np.zeros((rows, width), np.int64), np.zeros((rows, width), bool)
+        slots = ranges(np.arange(1, rows + 1) * width - lengths, lengths)
+        ids.reshape(-1)[slots], mask.reshape(-1)[slots] = batch.tokens, True
+        placed = [torch.from_numpy(array).to(input_ids.device).repeat_interleave(self.n, 0) for array in (ids, mask)]
+        return placed[0], placed[1]
+
+
+def _listed(ids: Any) -> list[Any]:
+    ids = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
+    return list(ids) if isinstance(ids, list | tuple | set) else [ids]
+
+
+def _declared(profile: Profile, name: str) -> list[int]:
+    """The checkpoint's own ids. A chat model's generation config lists more ways to stop than its config."""
+    base = base_model(profile.model)
+    for config in getattr(base, "generation_config", None), base.config, base.config.get_text_config(decoder=True):
+        if ids := [token for token in _listed(getattr(config, name, None)) if token is not None and token >= 0]:
+            return ids
+    return []
+
+
+def _check_room(profile: Profile, shortest: int, longest: int, new: int) -> None:
+    problem = f"A prompt of {longest} tokens and max_new_tokens={new} make {longest + new}"
+    if (limit := profile.limits.positions) is not None and longest + new > limit:
+        raise ValueError(f"{problem}, but the model has {limit} positions; shorten either.")
+    for kind, switch in _rope_switches(profile):
+        if longest + new > switch and (kind != "longrope" or shortest <= switch):
+            raise ValueError(
+                f"{problem}, and past {switch} tokens {model_name(profile.model)} changes its {kind} frequencies for "
+                "the whole batch, so forward would score another distribution than was sampled; shorten either."
+            )
+
+
+def _rope_switches(profile: Profile) -> Iterator[tuple[str, int]]:
+    """Lengths at which rotary embeddings start to depend on how long the batch is."""
+    config = base_model(profile.model).config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in rope, *(value for value in rope.values() if isinstance(value, dict)):  # or by layer type
+        kind = settings.get("rope_type") or ""
+        if kind == "longrope":
+            yield kind, settings["original_max_position_embeddings"]
+        elif "dynamic" in kind:
+            yield kind, config.max_position_embeddings
