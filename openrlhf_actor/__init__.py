@@ -3,5 +3,6 @@
 from .actor import Actor
 from .microbatch import split_batch
 from .ops import LogProbs, linear_logprobs, logprobs_from_logits
+from .rollout import Rollout
 
-__all__ = ["Actor", "LogProbs", "linear_logprobs", "logprobs_from_logits", "split_batch"]
+__all__ = ["Actor", "LogProbs", "Rollout", "linear_logprobs", "logprobs_from_logits", "split_batch"]
