@@ -12,6 +12,7 @@ setup(
     package_data={"openrlhf_actor": ["py.typed"]},
     python_requires=">=3.10",
     install_requires=[
+        "accelerate>=1.15",
         "numpy>=1.26",
         "torch>=2.11",
         "transformers>=5.17,<6",

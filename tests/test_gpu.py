@@ -25,7 +25,7 @@ FAMILIES = {
 @pytest.mark.parametrize("packing", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_further_from_fp32_than_the_stock_model_in_bf16(family, packing, kernel, monkeypatch):
-    if kernel and not packing:
+    if kernel != "sdpa" and not packing:
         pytest.skip("runs transformers' own attention")
     if family != "gemma2":  # the built-in kernel has no softcap
         monkeypatch.setattr(kernels, "plain_kernel", None)

@@ -1,11 +1,8 @@
 """Switches one model, and no other, to this package's attention."""
 
-import copy
 from typing import Any
 
-from transformers import PreTrainedConfig
-
-from ..wrappers import configs, model_name
+from ..wrappers import configs, model_name, own_configs
 from .interface import NAME, CannotPack, register
 from .kernels import choose_kernel, require_kernel
 
@@ -63,10 +60,7 @@ def is_installed(model: Any) -> bool:
 
 
 def _switch(model: Any, name: str | None) -> None:
-    copies: dict[int, Any] = {}  # other models may have been built from the same config object
-    for module in model.modules():
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
-            module.config = copy.deepcopy(config, copies)
+    own_configs(model)
     text = model.config.get_text_config(decoder=True)
     subs = {key: name for key in model.config.sub_configs if getattr(model.config, key, None) is text}
     model.set_attn_implementation({"": name, **subs} if subs else name)

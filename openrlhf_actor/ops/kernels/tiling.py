@@ -25,10 +25,13 @@ class Tiling:
     resident: int = 2  # blocks launched for each multiprocessor
 
 
+_INTERPRETER = Gpu(90, 3, 227 << 10)  # takes Hopper's path in 16 bits, and the one without TMA in fp32
+
+
 @cache
 def describe(device: torch.device) -> Gpu:
-    if device.type == "cpu":  # the interpreter takes Hopper's path
-        return Gpu(90, 3, 227 << 10)
+    if device.type == "cpu":
+        return _INTERPRETER
     found: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or found.major < 8:
         raise RuntimeError(f"{device} is a {found.name}; the kernels need an NVIDIA GPU, Ampere or later.")
@@ -37,6 +40,8 @@ def describe(device: torch.device) -> Gpu:
 
 def choose(gpu: Gpu, dtype: torch.dtype, aligned: bool, capped: bool) -> Tiling:
     """`aligned` says that the operands' rows start on 16 bytes, as TMA needs."""
+    if dtype == torch.float32 and gpu is _INTERPRETER:  # its time goes by the number of tiles
+        return Tiling(64, 256, 256, warps=4, stages=1)
     if dtype == torch.float32:
         return Tiling(64, 64, 32, warps=4, stages=3)
     if aligned and gpu.capability >= 90 and gpu.shared_bytes >= 227 << 10:
