@@ -1,4 +1,4 @@
-"""Runs transformers' `generate`, which knows each family's cache, with nothing of the checkpoint's sampling settings."""
+"""Runs transformers' `generate`, which knows each family's cache, without the checkpoint's sampling settings."""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -11,7 +11,7 @@ from ..wrappers import base_model, model_name
 from .decoding import decode
 from .steps import Step
 
-_PROMPT, _PADDING, _NEW = 3, 9, 5
+_PROMPT, _PADDING, _NEW = 4, 9, 6
 
 
 def ignores_padding(profile: Profile, step: Step, device: torch.device) -> bool:

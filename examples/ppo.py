@@ -1,0 +1,247 @@
+"""PPO on DeepSpeed: teaches a chat model to answer a sum correctly, and then stop. Runs on GPUs or on the CPU.
+
+    python examples/ppo.py --output run
+    torchrun --nproc-per-node 2 examples/ppo.py --output run --zero-stage 3 --lora-rank 16
+
+There is no critic: a response's advantage is its reward against the other responses to the same prompt.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from torch import Tensor
+from tqdm import tqdm
+from transformers import AutoTokenizer
+
+from openrlhf_actor import Actor
+
+Stats = dict[str, float]
+
+
+class Experience(NamedTuple):
+    sequences: Tensor  # (B, S)
+    attention_mask: Tensor  # (B, S)
+    action_mask: Tensor  # (B, A)
+    old: Tensor  # (B, A) log-probabilities under the policy that sampled
+    reference: Tensor  # (B, A) and under the model before training
+    advantages: Tensor  # (B, 1)
+
+
+def make_problem(rng: random.Random, largest: int) -> tuple[list[dict[str, str]], int]:
+    """A conversation and its answer. For another task, replace this function and the next."""
+    a, b = rng.randint(1, largest), rng.randint(1, largest)
+    return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {a} + {b}?"}], a + b
+
+
+def reward(response: str, stopped: bool, answer: int) -> float:
+    """1 for a finished response whose last number is the answer."""
+    return float(stopped and re.findall(r"\d+", response)[-1:] == [str(answer)])
+
+
+@torch.no_grad()
+def collect(
+    actor: Actor, reference: Actor | None, tokenizer: Any, args: argparse.Namespace, rng: random.Random
+) -> tuple[Experience, Stats]:
+    chats, answers = zip(*(make_problem(rng, args.largest) for _ in range(args.prompts)), strict=True)
+    prompts = tokenizer.apply_chat_template(
+        list(chats), add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    ).to(actor.model.device)
+    rollout = actor.generate(
+        prompts["input_ids"],
+        prompts["attention_mask"],
+        max_new_tokens=args.max_new_tokens,
+        n=args.responses,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    old = actor(**rollout._asdict())
+    if reference is None:
+        with actor.reference():
+            before = actor(**rollout._asdict())
+    else:
+        before = reference(**rollout._asdict())
+
+    scores = []
+    for row, (tokens, real) in enumerate(zip(rollout.sequences, rollout.action_mask, strict=True)):
+        response = tokens[-len(real) :][real].tolist()
+        text = tokenizer.decode(response, skip_special_tokens=True)
+        scores.append(reward(text, response[-1] == tokenizer.eos_token_id, answers[row // args.responses]))
+    rewards = torch.tensor(scores, device=old.device).view(args.prompts, args.responses)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    stats = {"reward": float(rewards.mean()), "length": float(rollout.action_mask.sum(1).float().mean())}
+    return Experience(*rollout, old, before, advantages.view(-1, 1)), stats
+
+
+def ppo_loss(actor: Actor, batch: Experience, args: argparse.Namespace) -> tuple[Tensor, Stats]:
+    mask = batch.action_mask
+    log_probs, output = actor(batch.sequences, mask, batch.attention_mask, return_output=True, return_entropy=True)
+    ratio = (log_probs - batch.old).exp()
+    gain = torch.minimum(ratio * batch.advantages, ratio.clamp(1 - args.clip, 1 + args.clip) * batch.advantages)
+    drift = (batch.reference - log_probs).clamp(max=10)
+    kl = drift.exp() - 1 - drift  # an estimate of KL(policy || reference) that is never negative
+    entropy = output.entropy[:, -mask.shape[1] :]
+
+    tokens = mask.sum().float()
+    dist.all_reduce(tokens)  # so that every token counts the same, whichever rank holds it
+    gain, kl, entropy = ((values * mask).sum() * dist.get_world_size() / tokens for values in (gain, kl, entropy))
+    return -gain + args.kl * kl - args.entropy * entropy, {"kl": kl.item(), "entropy": entropy.item()}
+
+
+def optimise(actor: Actor, experience: Experience, args: argparse.Namespace) -> Stats:
+    """A prompt's responses stay in one minibatch, where the Actor computes the prompt once."""
+    steps = []
+    for _ in range(args.epochs):
+        for part in zip(*(tensor.tensor_split(args.minibatches) for tensor in experience), strict=True):
+            loss, stats = ppo_loss(actor, Experience(*part), args)
+            actor.model.backward(loss)
+            actor.model.step()
+            steps.append(stats)
+    return {name: sum(stats[name] for stats in steps) / len(steps) for name in steps[0]}
+
+
+def load(args: argparse.Namespace, trained: bool) -> Actor:
+    on_gpu = torch.cuda.is_available()
+    config = {
+        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed wants one, and without accumulation does not use it
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": on_gpu},
+        "zero_optimization": {"stage": args.zero_stage if trained or args.zero_stage == 3 else 0},
+    }
+    config["zero_optimization"] |= {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
+    actor = Actor(
+        args.model,
+        param_dtype="bf16" if on_gpu else "fp32",
+        lora_rank=args.lora_rank,
+        lora_alpha=2 * args.lora_rank,
+        target_modules="all-linear",
+        ds_config=config,
+        packing_samples=True,
+        temperature=args.temperature,
+    )
+    weights = [p for p in actor.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=args.lr, weight_decay=0.0, fused=True) if trained else None
+    actor.model, *_ = deepspeed.initialize(model=actor.model, optimizer=optimizer, config=config)
+    return actor.eval()  # dropout would make the ratio differ from 1 before any step
+
+
+def averaged(stats: Stats, device: torch.device) -> Stats:
+    values = torch.tensor(list(stats.values()), device=device)
+    dist.all_reduce(values)
+    return dict(zip(stats, (values / dist.get_world_size()).tolist(), strict=True))
+
+
+def save_curve(history: list[Stats], folder: Path) -> None:
+    (folder / "history.json").write_text(json.dumps(history, indent=1), encoding="utf-8")
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "Iteration", "ylabel": "Mean reward"})
+    axes.plot(range(1, len(history) + 1), [stats["reward"] for stats in history], marker=".")
+    axes.grid(alpha=0.3)
+    figure.savefig(folder / "reward.png", dpi=120)
+
+
+def train(args: argparse.Namespace) -> None:
+    rank, checkpoints = dist.get_rank(), args.output / "checkpoints"
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if tokenizer.chat_template is None:
+        raise ValueError(f"--model {args.model} has no chat template; pass an instruction-tuned model.")
+    torch.manual_seed(args.seed)
+    actor = load(args, trained=True)
+    reference = None if args.lora_rank else load(args, trained=False)
+
+    history: list[Stats] = []
+    setup = {"model": args.model, "zero_stage": args.zero_stage, "lora_rank": args.lora_rank, "lr": args.lr}
+    if args.resume:
+        if (saved := json.loads((args.output / "setup.json").read_text(encoding="utf-8"))) != setup:
+            raise ValueError(f"--resume found a run with {saved}, not {setup}; pass the same options again.")
+        history = actor.model.load_checkpoint(str(checkpoints))[1]["history"]
+    elif rank == 0:
+        args.output.mkdir(parents=True, exist_ok=True)
+        (args.output / "setup.json").write_text(json.dumps(setup), encoding="utf-8")
+
+    left = range(len(history), args.iterations)
+    progress = tqdm(left, initial=len(history), total=args.iterations, disable=rank > 0)
+    for iteration in progress:
+        rng = random.Random(f"{args.seed} {iteration} {rank}")  # so that a resumed run goes on as it would have
+        torch.manual_seed(rng.getrandbits(63))
+        experience, stats = collect(actor, reference, tokenizer, args, rng)
+        history.append(averaged(stats | optimise(actor, experience, args), actor.model.device))
+        progress.set_postfix(history[-1])
+        if rank == 0:
+            save_curve(history, args.output)
+        if len(history) % args.save_every == 0 or len(history) == args.iterations:
+            actor.model.save_checkpoint(str(checkpoints), f"iteration{len(history)}", {"history": history})
+
+    actor.save_pretrained(args.output / "model")
+    if rank == 0:
+        tokenizer.save_pretrained(args.output / "model")
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is out of range; pass at least 1")
+    return int(text)
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--output", type=Path, required=True, help="folder for the curve, the checkpoints and the trained model")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--resume", action="store_true", help="go on from the last checkpoint in --output")
+    add("--zero-stage", type=int, choices=range(4), default=2)
+    add("--lora-rank", type=int, default=0, help="0 trains every weight")
+    add("--lr", type=float, help="1e-5, or 2e-4 with LoRA")
+    add("--iterations", type=count, default=20)
+    add("--prompts", type=count, default=4, help="on each rank, in each iteration")
+    add("--responses", type=count, default=8, help="to each prompt")
+    add("--max-new-tokens", type=count, default=12)
+    add("--temperature", type=float, default=1.0)
+    add("--epochs", type=count, default=1, help="passes over each rollout")
+    add("--minibatches", type=count, default=2, help="optimizer steps in each pass")
+    add("--clip", type=float, default=0.2)
+    add("--kl", type=float, default=0.02, help="weight of the KL term")
+    add("--entropy", type=float, default=0.001, help="weight of the entropy bonus")
+    add("--largest", type=count, default=9, help="largest number in a sum")
+    add("--save-every", type=count, default=10, help="iterations between checkpoints")
+    add("--seed", type=int, default=0)
+    add("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
+    args = parser.parse_args(argv)
+    if args.lr is None:
+        args.lr = 2e-4 if args.lora_rank else 1e-5
+    if args.responses < 2:
+        parser.error("--responses 1 leaves nothing to compare a response with; pass at least 2")
+    if args.minibatches > args.prompts * args.responses:
+        parser.error(f"--minibatches {args.minibatches} exceeds --prompts times --responses; pass fewer")
+    found = (args.output / "checkpoints" / "latest").exists()
+    if args.resume and not found:
+        parser.error(f"--resume found no checkpoint in {args.output}; leave it out to start")
+    if found and not args.resume:
+        parser.error(f"{args.output} holds a run; pass --resume, or another --output")
+    return args
+
+
+def main() -> None:
+    args = parse()
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # optional on the CPU, and slow to compile
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if "RANK" not in os.environ:  # started without a launcher
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    deepspeed.init_distributed(backend)
+    train(args)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

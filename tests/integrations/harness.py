@@ -1,0 +1,87 @@
+"""Runs OpenRLHF's own code in a test's process, with either Actor."""
+
+import os
+import sys
+import warnings
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from unittest import mock
+
+import torch
+
+from openrlhf_actor.integrations import drop_in, patch_openrlhf
+
+from ..ranks import run_cases
+from . import stand_ins
+
+
+def run_offline(cases, ranks, tmp_path_factory, **environment):
+    """Each case gets a folder of its own."""
+    cache = str(tmp_path_factory.mktemp("cache"))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": cache, "TQDM_DISABLE": "1"}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}  # DeepSpeed turns to MPI without one, but never dials it
+    with mock.patch.dict(os.environ, offline | address, **environment):
+        started = {name: partial(_run, case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}
+        return run_cases(started, ranks)
+
+
+def _run(case, folder):
+    _prepare()
+    with torch.compiler.set_stance("force_eager"):  # OpenRLHF compiles its entropy, which takes long
+        case(folder)
+
+
+@cache
+def _prepare():
+    stand_ins.install_without_ray()
+    import deepspeed
+    from openrlhf.utils.deepspeed import deepspeed as strategy
+
+    initialize = deepspeed.initialize
+
+    def without_compiling(*, config, **options):
+        """PyTorch's AdamW, where DeepSpeed would first compile its own."""
+        config.get("optimizer", {}).get("params", {}).update(torch_adam=True)
+        return initialize(config=config, **options)
+
+    deepspeed.initialize = without_compiling
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if torch.cuda.is_available():
+        return
+    # OpenRLHF names CUDA wherever it means "this rank's device".
+    vars(torch.cuda).update(set_device=lambda _: None, synchronize=lambda: None, current_device=lambda: "cpu")
+    mesh, average = strategy.init_device_mesh, strategy.DeepspeedStrategy.moving_average
+    strategy.init_device_mesh = lambda _, *shape, **names: mesh("cpu", *shape, **names)
+    strategy.DeepspeedStrategy.moving_average = lambda self, model, ema, beta, _: average(self, model, ema, beta, "cpu")
+    from openrlhf.trainer.ppo_utils import replay_buffer
+
+    replay_buffer.torch = mock.Mock(wraps=torch, Tensor=torch.Tensor, device=lambda name: torch.device("cpu"))
+
+
+@contextmanager
+def their_actor():
+    """Its patch of transformers' ZeRO-3 loader would outlive it, and fails on transformers 5.27."""
+    from openrlhf.models import actor
+
+    assert actor.Actor.__module__ == "openrlhf.models.actor"
+    with mock.patch.object(actor, "_patch_zero3_weight_mapping"):
+        yield
+
+
+@contextmanager
+def our_actor(patch=patch_openrlhf):
+    """Undoes the patch afterwards, so that one process serves many cases."""
+    from openrlhf.models import Actor as theirs
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(sys.modules["ray"], "init"))
+        stack.enter_context(mock.patch.multiple(drop_in.Actor, kinds=drop_in.Actor.kinds, trusts_remote_code=False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "flash-attn 2 does not import")
+        try:
+            patch()
+            yield
+        finally:
+            for name, module in list(sys.modules.items()):
+                if name.partition(".")[0] == "openrlhf" and vars(module).get("Actor") is drop_in.Actor:
+                    module.Actor = theirs

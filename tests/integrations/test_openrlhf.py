@@ -1,0 +1,39 @@
+"""Against the published OpenRLHF 0.11.2, on two CPU ranks."""
+
+from functools import partial
+
+import pytest
+
+from .calls import check_calls, check_patch
+from .harness import run_offline
+from .trainers import check_ppo, check_script
+
+pytest.importorskip("deepspeed")  # OpenRLHF itself is required: see requirements-no-deps.txt
+
+TRAINERS = {
+    "sft": partial(check_script, "sft", ""),
+    "sft, lora, tied": partial(check_script, "sft", "--ds.lora.rank 4", tie_word_embeddings=True),
+    "dpo": partial(check_script, "dpo", ""),
+    "ppo": partial(check_ppo, ""),
+    "ppo, ema": partial(check_ppo, "--train.enable_ema --train.ema_beta 0.5"),
+}
+CASES = {
+    "calls, dense": partial(check_calls, "llama", {}),
+    "calls, lora": partial(check_calls, "qwen3", {"lora_rank": 4, "target_modules": "all-linear"}),
+    "calls, experts": partial(check_calls, "qwen3_moe", {"experts_implementation": "eager"}),
+    "patch": check_patch,
+    **TRAINERS,
+}
+
+
+@pytest.fixture(scope="module")
+def reports(request, tmp_path_factory):
+    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
+    cases = {name: CASES[name] for name in names}
+    return run_offline(cases, 2, tmp_path_factory, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
+@pytest.mark.xdist_group("openrlhf")
+@pytest.mark.parametrize("case", CASES)
+def test_on_two_ranks(case, reports):
+    assert reports[case] is None, reports[case]

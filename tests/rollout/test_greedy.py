@@ -1,0 +1,169 @@
+"""Greedy rollouts against the stock model, their masks, and what `generate` leaves behind."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+from openrlhf_actor import Actor, Rollout
+
+from ..loading.helpers import saved, stir_adapter, with_same_adapter
+from ..oracle import one_at_a_time
+from ..tiny import tiny_model, twin_models
+from .oracle import assert_greedy, greedy, ragged_prompts
+
+PACKABLE = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "qwen3_moe", "deepseek_v3"]
+UNPACKABLE = ["bloom", "falcon", "mamba", "qwen3_next", "llama4_text"]
+
+
+@pytest.mark.parametrize(
+    ("family", "packing"), [*((name, True) for name in PACKABLE), *((name, False) for name in ["llama", *UNPACKABLE])]
+)
+@pytest.mark.filterwarnings("error:.*left padding")
+def test_each_prompt_is_continued_as_if_alone(family, packing, device):
+    model, stock = twin_models(family, "cpu" if family in UNPACKABLE else device)
+    assert_greedy(Actor(model, packing_samples=packing), stock, n=2)
+
+
+def test_a_model_that_counts_padding_gets_none():
+    model, stock = twin_models("bart")
+    with pytest.warns(UserWarning, match="affected by left padding"):
+        assert_greedy(Actor(model), stock, n=2)
+
+
+def test_a_model_that_decodes_differently_is_refused():
+    with pytest.raises(ValueError, match=r"Roberta.* other logits than its own forward"):
+        Actor(tiny_model("roberta")).generate(*ragged_prompts(), max_new_tokens=2)
+
+
+def test_several_eos_ids_with_pad_among_them(device):
+    model, stock = twin_models(device=device)
+    ids, mask = ragged_prompts(device)
+    eos = [greedy(stock, ids[0, 4:], 1)[-1], greedy(stock, ids[3, 1:], 4)[-1]]
+    ids[1, 2] = eos[0]  # in a prompt it ends nothing
+    actor = Actor(model, packing_samples=True, temperature=0.7)
+    rollout = assert_greedy(actor, stock, (ids, mask), eos=eos, pad=eos[0])
+    assert {1, 7} < set(rollout.action_mask.sum(1).tolist())
+
+    want = one_at_a_time(stock, rollout.sequences, rollout.attention_mask, 0.7)[0, :, -7:]
+    torch.testing.assert_close(actor(**rollout._asdict()).double(), want, atol=1e-4, rtol=0)
+    for positions, real in zip(rollout.position_ids, rollout.attention_mask.bool(), strict=True):
+        assert positions[real].tolist() == list(range(int(real.sum())))
+    with pytest.raises(ValueError, match="action_mask has shape"):  # forward's masks come in the other order
+        actor(*rollout)
+
+
+def test_a_sampled_padding_id_is_an_action():
+    model, stock = twin_models()
+    ids, _ = ragged_prompts()
+    assert assert_greedy(Actor(model), stock, pad=greedy(stock, ids[0, 4:], 2)[-1]).action_mask.all()
+
+
+def test_the_checkpoints_ids_are_the_defaults_and_the_width_can_be_fixed():
+    model, stock = twin_models()
+    prompt = torch.tensor([[5, 6, 7]], dtype=torch.int32)
+    response = greedy(stock, prompt[0].long(), 1)
+    model.generation_config.update(eos_token_id=[130, response[-1]], pad_token_id=9)
+    actor = Actor(model)
+    short = actor.generate(prompt, max_new_tokens=4, do_sample=False)
+    assert isinstance(short, Rollout)
+    assert [t.dtype for t in short] == [torch.int64, torch.int64, torch.bool]
+    assert short.sequences.tolist() == [[5, 6, 7, *response]]
+    fixed = actor.generate(prompt, max_new_tokens=4, do_sample=False, pad_to_max=True)
+    assert fixed.sequences.tolist() == [[5, 6, 7, *response, 9, 9, 9]]
+    assert fixed.action_mask.tolist() == [[True, False, False, False]]
+    beyond = actor.generate(prompt.repeat(2, 1), max_new_tokens=4, do_sample=False, pad_token_id=10**6, pad_to_max=True)
+    assert torch.equal(actor(**beyond._asdict()) != 0, beyond.action_mask)
+
+
+def test_training_mode_adds_no_noise_keeps_the_cache_and_comes_back(device):
+    model, stock = twin_models("gpt2", device, use_cache=False)
+    actor = Actor(model, lora_rank=4, lora_dropout=0.5, target_modules=["c_attn"], packing_samples=True)
+    adapted = with_same_adapter(copy.deepcopy(stock), stir_adapter(actor))
+    actor.gradient_checkpointing_enable()
+    actor.train()
+    model.transformer.h[0].eval()
+
+    def state():
+        return [m.training for m in actor.modules()], model.config.to_dict(), model.generation_config.to_dict()
+
+    before, widths = state(), []
+    assert_greedy(actor, adapted)
+    with model.transformer.wte.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
+        assert_greedy(actor, adapted, limit=3)
+    assert widths[:3] == [8, 1, 1]
+    with actor.reference():
+        assert_greedy(actor, stock)
+    with mock.patch.object(model.transformer, "forward", side_effect=MemoryError), pytest.raises(MemoryError):
+        actor.generate(*ragged_prompts(device), max_new_tokens=2)
+    assert state() == before
+    assert "forward" not in vars(model.lm_head)
+
+
+def test_router_logits_left_on_and_a_compiled_wrapper():
+    model, stock = twin_models("mixtral", output_router_logits=True)
+    actor = Actor(model)
+    actor.model = torch.compile(actor.model, backend="eager")
+    assert_greedy(actor, stock)
+
+
+def test_4_bit_with_an_adapter(tmp_path, device):
+    pytest.importorskip("bitsandbytes")
+    folder = saved(tmp_path, hidden_size=64, intermediate_size=64, head_dim=16)
+    actor = stir_adapter(Actor(folder, load_in_4bit=True, lora_rank=4, device_map=device, packing_samples=True))
+    rollout = actor.generate(*ragged_prompts(device), max_new_tokens=6, do_sample=False, eos_token_id=[])
+    with torch.no_grad():
+        logits = actor(rollout.sequences, None, rollout.attention_mask, True, allgather_logits=True).logits[:, -7:-1]
+    chosen = logits.gather(2, rollout.sequences[:, -6:, None])[..., 0]
+    assert (logits.amax(2) - chosen).max() < 0.1 * logits.std()  # bf16 may turn a near tie
+
+
+def test_the_last_position_can_be_used_whatever_the_padding(device):
+    model, stock = twin_models("gpt2", device, n_positions=20)
+    ids, mask = (torch.nn.functional.pad(tensor, (30, 0)) for tensor in ragged_prompts(device))
+    actor = Actor(model)
+    assert actor(**assert_greedy(actor, stock, (ids, mask), limit=12)._asdict()).isfinite().all()
+    with pytest.raises(ValueError, match="max_new_tokens=13 make 21, but the model has 20 positions"):
+        actor.generate(ids, mask, max_new_tokens=13)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_frequencies_that_would_change_on_the_way_are_refused(kind):
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 2.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 20}
+    model, stock = twin_models(rope_parameters=rope, max_position_embeddings=20 if kind == "dynamic" else 40)
+    actor = Actor(model)
+    assert_greedy(actor, stock, limit=12)
+    with pytest.raises(ValueError, match=f"past 20 tokens .* {kind}"):
+        actor.generate(*ragged_prompts(), max_new_tokens=13)
+    if kind == "longrope":  # every prompt is already past the switch
+        assert_greedy(actor, stock, (torch.randint(3, 99, (2, 21)), torch.ones(2, 21)))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_new_tokens": 0}, ValueError, "max_new_tokens=0"),
+        ({"n": 1.5}, TypeError, "n=1.5"),
+        ({"temperature": 0}, ValueError, "do_sample=False"),
+        ({"temperature": float("nan")}, ValueError, "temperature=nan"),
+        ({"top_k": -1}, ValueError, "top_k=-1.*None"),
+        ({"top_p": 1.5}, ValueError, "top_p=1.5"),
+        ({"do_sample": "no"}, TypeError, "do_sample='no'"),
+        ({"eos_token_id": [1, 131]}, ValueError, "eos_token_id.* vocabulary of 131"),
+        ({"eos_token_id": "</s>"}, TypeError, "eos_token_id='</s>'"),
+        ({"pad_token_id": -1}, ValueError, "pad_token_id=-1"),
+        ({"repetition_penalty": 1.2}, TypeError, "repetition_penalty"),
+        ({"input_ids": [[1, 2]]}, TypeError, "input_ids has type list"),
+        ({"input_ids": torch.ones(2, 2)}, TypeError, "input_ids has dtype"),
+        ({"input_ids": torch.tensor([1, 2])}, ValueError, "input_ids has shape"),
+        ({"input_ids": torch.tensor([[131, 2]])}, ValueError, "input_ids holds token id 131"),
+        ({"attention_mask": torch.tensor([[1, 1], [0, 0]])}, ValueError, "row 1 with no token"),
+        ({"attention_mask": torch.tensor([[1, 2], [1, 1]])}, ValueError, "only 0 and 1.$"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        Actor(tiny_model()).generate(**{"input_ids": torch.tensor([[3, 4], [5, 6]]), "max_new_tokens": 2, **options})

@@ -1,0 +1,124 @@
+"""Sharded weights, with ranks that finish at different lengths; and the PPO example."""
+
+import json
+import runpy
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from openrlhf_actor import Actor
+
+from ..loading.helpers import stock
+from ..oracle import one_at_a_time
+from ..ranks import run_cases
+from ..sharded.engines import ds_config, wrap
+from ..sharded.training import Recipe, shared_checkpoint
+from .chat import save_chat_model
+from .oracle import assert_follows, assert_greedy, greedy, ragged_prompts
+
+pytest.importorskip("deepspeed")
+
+SCRIPT = str(Path(__file__).parents[2] / "examples" / "ppo.py")
+
+
+def check_generate(engine, recipe, folder, device="cpu"):
+    base, adapter = shared_checkpoint(folder, recipe)
+    actor = Actor(adapter or base, bf16=False, ds_config=ds_config(engine), **recipe.options).train()
+    actor.gradient_checkpointing_enable()
+    take_step, model, rank = wrap(actor, engine, device), stock(base, adapter).to(device), dist.get_rank()
+    ids, mask = ragged_prompts(device)
+
+    first = (ids[:1], mask[:1])
+    eos = greedy(model, ids[0, 4:], 1)
+    rollout = assert_greedy(actor, model, (ids, mask) if rank else first, eos=eos)
+    assert_greedy(actor, model, limit=1 if rank else 5, n=1 + rank)
+    with pytest.raises(ValueError if rank else RuntimeError, match="top_p=2" if rank else "another rank"):
+        actor.generate(ids, mask, max_new_tokens=3, top_p=1 + rank)
+
+    log_probs = actor(**rollout._asdict())
+    want = one_at_a_time(model, rollout.sequences, rollout.attention_mask)[0, :, -log_probs.shape[1] :]
+    torch.testing.assert_close(log_probs.double(), want, atol=1e-4, rtol=0)
+    take_step(-5 * log_probs[0, 0])
+    actor.save_pretrained(folder / "out")
+    trained = stock(base, folder / "out") if adapter else stock(folder / "out")
+    drawn = actor.generate(*first, max_new_tokens=1 + rank, n=2000).sequences[:, ids.shape[1]]
+    after, before = (m.to(device)(input_ids=ids[:1, 4:]).logits[0, -1].detach().softmax(0) for m in (trained, model))
+    assert_follows(drawn, after)
+    with pytest.raises(AssertionError):  # so stale weights would show
+        assert_follows(drawn, before)
+    assert rollout.action_mask.shape[1] == (7 if rank else 1)
+
+
+def check_one_rank_alone(engine, folder):
+    base, _ = shared_checkpoint(folder, Recipe())
+    actor = Actor(base, bf16=False)
+    wrap(actor, engine, "cpu")
+    if dist.get_rank() == 0:
+        assert_greedy(actor, stock(base))
+    dist.barrier()
+
+
+def run_ppo(folder, output, *options):
+    """Returns the history."""
+    ds_config("zero2")  # sets DeepSpeed up for a quick start
+    if dist.get_rank() == 0 and not (folder / "base").exists():
+        save_chat_model(folder / "base")
+    dist.barrier()
+    example = runpy.run_path(SCRIPT)
+    task = "--largest 2 --max-new-tokens 3 --responses 32 --lr 3e-3 --entropy 0.02 --kl 0.005"
+    args = example["parse"]([f"--model={folder / 'base'}", f"--output={folder / output}", *task.split(), *options])
+    dist.barrier()
+    example["train"](args)
+    dist.barrier()
+    return json.loads((folder / output / "history.json").read_text())
+
+
+def check_ppo_learns(options, folder):
+    rewards = [stats["reward"] for stats in run_ppo(folder, "run", "--iterations=25", "--save-every=99", *options)]
+    assert sum(rewards[:3]) / 3 < 0.1 and sum(rewards[-5:]) / 5 > 0.35, rewards
+    assert (folder / "run" / "reward.png").read_bytes().startswith(b"\x89PNG")
+    assert Actor(folder / "run" / "model").generate(torch.tensor([[3]]), max_new_tokens=1).action_mask.all()
+
+
+def check_ppo_resumes(options, folder):
+    whole = run_ppo(folder, "whole", "--iterations=4", *options)
+    run_ppo(folder, "halves", "--iterations=2", *options)
+    assert run_ppo(folder, "halves", "--iterations=4", "--resume", *options) == [pytest.approx(s) for s in whole]
+    assert whole[-1]["kl"] > 1e-4
+    with pytest.raises(ValueError, match="pass the same options"):
+        run_ppo(folder, "halves", "--resume", *options, "--lr=1")
+    with pytest.raises(SystemExit):  # it would overwrite the run
+        run_ppo(folder, "halves", *options)
+
+
+PACKED = {"packing_samples": True}
+RECIPES = {
+    "tied": Recipe(tied=True, options=PACKED),
+    "lora": Recipe(lora=["q_proj", "down_proj"]),
+    "experts": Recipe("qwen3_moe", options=PACKED),
+}
+ENGINES = {"zero3": RECIPES, "fsdp2": RECIPES, "fsdp1": ["tied"], "fsdp1 flat": ["lora"]}
+CASES = {
+    **{f"{e}, {name}": partial(check_generate, e, RECIPES[name]) for e, names in ENGINES.items() for name in names},
+    **{f"{engine}, one rank": partial(check_one_rank_alone, engine) for engine in ("zero2", "ddp")},
+    "ppo learns": partial(check_ppo_learns, ["--zero-stage=3"]),
+    "ppo resumes, zero2": partial(check_ppo_resumes, ["--zero-stage=2"]),
+    "ppo resumes, zero3, lora": partial(check_ppo_resumes, ["--zero-stage=3", "--lora-rank=4"]),
+}
+
+
+@pytest.fixture(scope="module")
+def reports(request, tmp_path_factory):
+    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
+    with mock.patch.dict("os.environ", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu"):
+        return run_cases({name: partial(CASES[name], tmp_path_factory.mktemp("case")) for name in names}, 2)
+
+
+@pytest.mark.xdist_group("rollout")
+@pytest.mark.parametrize("case", CASES)
+def test_on_two_ranks(case, reports):
+    assert reports[case] is None, reports[case]
