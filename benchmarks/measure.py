@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import platform
 import random
+import re
 import statistics
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
@@ -14,6 +15,11 @@ import torch
 Key = TypeVar("Key", bound=Hashable)
 RESULTS = Path(__file__).with_name("results")
 GIB = 1 << 30
+_KINDS = {  # of GPU kernel, by name; the first match counts
+    "attention": "flash|Flash",
+    "products": "nvjet|gemm|cutlass|cublas|^sweep|^label_scores",
+    "other": "",
+}
 
 
 def milliseconds(cases: Mapping[Key, Callable[[], object]], rounds: int, calls: int) -> dict[Key, float]:
@@ -41,6 +47,19 @@ def extra_gib(case: Callable[[], object]) -> float:
     before = torch.cuda.memory_allocated()
     case()
     return round((torch.cuda.max_memory_allocated() - before) / GIB, 3)
+
+
+def busy_milliseconds(case: Callable[[], object]) -> dict[str, float]:
+    """The GPU's time in one call, by kind of kernel. The rest of the call's time it waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        case()
+        torch.cuda.synchronize()
+    busy = dict.fromkeys(_KINDS, 0.0)
+    for kernel in profile.key_averages():
+        busy[next(kind for kind, name in _KINDS.items() if re.search(name, kernel.key))] += (
+            kernel.self_device_time_total
+        )
+    return {kind: round(microseconds / 1000, 1) for kind, microseconds in busy.items()}
 
 
 def record(path: Path, rows: list[dict[str, Any]], packages: list[str], **method: object) -> None:

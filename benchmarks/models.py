@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Config
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, Qwen2Config
+
+from openrlhf_actor import Actor
 
 QWEN_1_5B = {
     "vocab_size": 151_936,
@@ -14,9 +16,41 @@ QWEN_1_5B = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
+LLAMA_8B = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 
 
-def qwen_1_5b() -> Any:
+def _random(config: Any) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(Qwen2Config(**QWEN_1_5B), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def qwen_1_5b(**changes: int) -> Any:
+    """With Liger's kernels, every weight trained."""
+    return Actor(_random(Qwen2Config(**QWEN_1_5B | changes)), use_liger_kernel=True).model
+
+
+def llama_8b(quantized: bool) -> Any:
+    """With Liger's kernels, and LoRA of rank 16 on every linear layer but the head."""
+    model = _random(LlamaConfig(**LLAMA_8B))
+    if quantized:
+        nf4 = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16,
+        )
+        source = {"config": model.config, "state_dict": model.state_dict(), "dtype": torch.bfloat16}
+        model = type(model).from_pretrained(None, **source, quantization_config=nf4, device_map="cuda")
+    model = Actor(model, lora_rank=16, target_modules="all-linear", use_liger_kernel=True).model
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # as DeepSpeed's bf16 mode does
+            parameter.data = parameter.data.bfloat16()
+    return model

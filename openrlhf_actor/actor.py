@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from . import attention, scoring, vision, weights
+from . import attention, checkpointing, scoring, vision, weights
 from .arguments import check_count, check_flag, check_positive, check_tensor
 from .call import Call, failing_together
 from .layout import read_batch
@@ -197,19 +197,14 @@ class Actor(nn.Module):
         """
         return weights.inference_weights(self.model, dtype)
 
-    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
-        """Recomputes each layer in backward. Not reentrant, unless `use_reentrant` says so."""
-        model = base_model(self.model)
-        enable = getattr(model, "activation_checkpointing_enable", None)  # its name in newer transformers
-        settings = {"use_reentrant": False, **(gradient_checkpointing_kwargs or {})}
-        if enable is None:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=settings)
-        else:
-            enable(activation_checkpointing_kwargs=settings)
+    def gradient_checkpointing_enable(
+        self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, *, keep_layers: int = 0
+    ) -> None:
+        """Recomputes each layer in backward, but for the last `keep_layers`. Not reentrant unless told so."""
+        checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers)
 
     def gradient_checkpointing_disable(self) -> None:
-        model = base_model(self.model)
-        getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
+        checkpointing.disable(base_model(self.model))
 
     def print_trainable_parameters(self) -> None:
         trainable, total = PeftModel.get_nb_trainable_parameters(unwrapped(self.model))

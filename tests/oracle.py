@@ -31,7 +31,8 @@ def one_at_a_time(model, sequences, mask, temperature=1.0):
         places = mask[row].nonzero()[:, 0]
         if len(places) > 1:
             ids = sequences[row, places]
-            logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+            ones = torch.ones_like(ids[None])  # without a mask, eager Moshi is not causal in transformers 5.17
+            logits = model(input_ids=ids[None], attention_mask=ones, use_cache=False).logits[0, :-1]
             log_p = (logits.double() / temperature).log_softmax(-1)
             out[0, row, places[1:] - 1] = log_p.gather(1, ids[1:, None])[:, 0]
             out[1, row, places[1:] - 1] = -(log_p.exp() * log_p.clamp(min=-1e4)).sum(-1)

@@ -119,6 +119,25 @@ def test_two_checkpointed_forwards_before_one_backward(options, reentrant, devic
     assert not ours.is_gradient_checkpointing
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("keep", [1, 3])
+def test_kept_layers_are_not_recomputed(keep, reentrant, options, device):
+    ours, stock = twin_models("llama", device, layers=3)
+    actor = Actor(ours, **options).train()
+    actor.gradient_checkpointing_enable({"use_reentrant": reentrant}, keep_layers=keep)
+    runs = []
+    for number, layer in enumerate(ours.model.layers):
+        layer.mlp.register_forward_pre_hook(lambda *_, number=number: runs.append(number))
+    got, want = scores(actor, *ragged_batch(device)), one_at_a_time(stock, *ragged_batch(device))
+    runs.clear()
+    assert gradient_error(gradients(ours, got), gradients(stock, want)) < 1e-4
+    assert sorted(runs) == list(range(3 - keep))
+    with pytest.raises(ValueError, match=r"keep_layers=4.*at most 3"):
+        actor.gradient_checkpointing_enable(keep_layers=4)
+    actor.gradient_checkpointing_enable()
+    assert all(layer.gradient_checkpointing for layer in ours.model.layers)
+
+
 def test_autocast(pair, device):
     actor, stock = pair
     sequences, mask = ragged_batch(device)

@@ -9,8 +9,12 @@ import pytest
 
 pytest.importorskip("triton")
 SELECTIONS = {
-    "linear": ["tests/ops/test_linear.py", "-k", "not (every_plan or 200_nats or backward_twice or budget)"],
-    "plans": ["tests/ops/test_linear.py", "-k", "(every_plan and bfloat16) or (200_nats and float32 and part-kept)"],
+    "linear": ["tests/ops/test_linear.py", "-k", "not (every_plan or outside or 200_nats or backward_twice or budget)"],
+    "plans": [
+        "tests/ops/test_linear.py",
+        "-k",
+        "every_plan and bfloat16 or (200_nats or outside) and float32 and part",
+    ],
     "streams": ["tests/ops/test_logits.py", "tests/attention/test_kernels.py::test_plain_kernel[narrow-values]"],
     "real weights": ["tests/test_real_weights.py", "-k", "no_gradient"],
 }

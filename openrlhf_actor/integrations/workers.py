@@ -54,7 +54,12 @@ def _setup_hook(trust_remote_code: bool, earlier: Callable[[], None] | str | Non
                 finally:
                     sys.meta_path.insert(0, self)  # an import that fails may be tried again
                 load = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: (load(module), replace_actor())
+
+                def load_and_patch(module: Any) -> None:
+                    load(module)
+                    replace_actor()
+
+                spec.loader.exec_module = load_and_patch
                 return spec
 
         if "openrlhf.models.actor" in sys.modules:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..arguments import check_count, check_positive
 from . import slabs
+from .backward import backward
+from .forward import forward
 from .operands import SKIP, check_floats, check_gathered, check_labels, check_range, in_range
 from .softmax import Form, LogProbs, unstack
 
@@ -102,7 +104,7 @@ def _forward(
     if not len(hidden):
         return saved[0].new_empty(2, 0), *saved
     with torch.autocast(hidden.device.type, enabled=False):
-        return slabs.forward(slabs.Problem(hidden, weight, bias, labels, form, budget), slabs.view(*saved)), *saved
+        return forward(slabs.Problem(hidden, weight, bias, labels, form, budget), slabs.view(*saved)), *saved
 
 
 @_forward.register_fake
@@ -131,7 +133,7 @@ def _backward(
         return [tensor.new_zeros(tensor.shape) for tensor in inputs]
     problem = slabs.Problem(hidden, weight, bias, labels, Form(temperature, scale, softcap))
     with torch.autocast(hidden.device.type, enabled=False):
-        grads = slabs.backward(problem, slabs.view(*saved), upstream, wanted)
+        grads = backward(problem, slabs.view(*saved), upstream, wanted)
     return [grad.to(tensor.dtype) for grad, tensor in zip(_chosen(grads, wanted), inputs, strict=True)]
 
 

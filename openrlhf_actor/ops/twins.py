@@ -86,10 +86,10 @@ def recompute_gradient(
         out[:, columns] = _gradient(e, d, _is_label(labels, columns), terms)
 
 
-def reweigh(kept: Tensor, labels: Tensor, terms: Tensor, out: Tensor) -> None:
-    """Writes the raw logits' gradient from a stored E, without a softcap."""
-    for columns in _pieces(kept.shape[1], len(kept)):
-        e = kept[:, columns].float()
+def reweigh(kept: Tensor, index: Tensor, labels: Tensor, terms: Tensor, out: Tensor) -> None:
+    """Writes the raw logits' gradient from the rows `index` of a stored E. Under a softcap the tilt must be 0."""
+    for columns in _pieces(kept.shape[1], len(index)):
+        e = kept[index, columns].float()
         out[:, columns] = _gradient(e, e.log2().clamp_(min=FLOOR), _is_label(labels, columns), terms)
 
 

@@ -69,7 +69,9 @@ def main(folder):
         assert ray.get(worker.__ray_call__.remote(inspect)) == (True, True, "LlamaForCausalLM")
         sequences, mask = ragged_batch()
         got = ray.get(worker.forward.remote(sequences, mask[:, 1:], mask))
-        torch.testing.assert_close(got.double(), one_at_a_time(stock(folder), sequences, mask, 0.7)[0], atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            got.double(), one_at_a_time(stock(folder), sequences, mask, 0.7)[0], atol=1e-4, rtol=0
+        )
         print("the worker matches")
     finally:
         ray.shutdown()

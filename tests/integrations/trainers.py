@@ -135,7 +135,8 @@ def run_ppo(argv):
             action_mask=actions,
             action_log_probs=policy.forward(sequences, actions, mask),
             base_action_log_probs=reference.forward(sequences, actions, mask),
-            advantages=torch.where(sequences[:, 1:] < 5, 2.0, -2.0) * actions,
+            # The loss stays near 1. At 6, OpenRLHF's own Actor differs by 0.03 between sdpa and eager attention.
+            advantages=torch.where(sequences[:, 1:] < 5, 0.5, -0.5) * actions,
         )
         policy.append(experience)
         policy.fit(kl_ctl=0.05)  # calls training_step

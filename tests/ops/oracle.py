@@ -32,14 +32,16 @@ def draw(rows, width, vocabulary, dtype, device, spread=4.0):
     return hidden, weight, torch.randint(vocabulary, (rows,), device=device)
 
 
-def check(hidden, weight, labels, bias=None, *, trained=True, tilted=False, budget=4 << 30, nats=NATS, **form):
-    """Values and gradients against float64. `tilted` puts the entropy in the loss."""
+def check(hidden, weight, labels, bias=None, *, trained=True, tilted=False, idle=0, budget=4 << 30, nats=NATS, **form):
+    """Values and gradients against float64. `tilted` puts the entropy in the loss; `idle` is the share left out."""
     inputs = [hidden, weight] + ([] if bias is None else [bias])
     ours = [t.detach().requires_grad_(trained or t is hidden) for t in inputs] + [None]
     exact = [t.detach().double().requires_grad_(trained or t is hidden) for t in inputs] + [None]
     got = linear_logprobs(*ours[:2], labels, bias=ours[2], return_entropy=True, max_saved_bytes=budget, **form)
     want = linear(*exact[:2], labels, exact[2], **form)
     upstream = torch.randn(2, *labels.shape, device=labels.device)
+    if idle:
+        upstream *= torch.rand_like(upstream) >= idle ** (0.5 if tilted else 1)
     for pair in got, want:
         (pair[0] * upstream[0] + (pair[1] * upstream[1] if tilted else 0)).sum().backward()
     for value, reference in zip(got, want, strict=True):

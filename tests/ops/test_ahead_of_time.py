@@ -21,7 +21,7 @@ def launch_everything(rows, dtype, form, biased, columns=1000):
     launch.exp_sums(hidden, weight, bias, labels, shift, form, None)
     launch.exp_sums(hidden, weight, bias, labels, shift, form, slab)
     launch.recompute_gradient(hidden, weight, bias, labels, shift, terms, form, slab)
-    launch.reweigh(slab, labels, terms, slab)
+    launch.reweigh(slab, labels, labels, terms, slab)
     launch.scale_rows(hidden, shift, dtype)
     launch.sum_rows(hidden, labels, labels, hidden)
     logits = torch.zeros(2, rows, 1001, dtype=dtype)

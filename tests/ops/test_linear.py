@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from openrlhf_actor import linear_logprobs
-from openrlhf_actor.ops import slabs
+from openrlhf_actor.ops import backward
 
 from .oracle import RELATIVE, check, draw, linear, relative_error
 
@@ -25,6 +25,24 @@ def test_every_plan_matches_float64(dtype, plan, tilted, capped, device, small_s
     hidden, weight, labels = draw(300, 40, 601, dtype, device)
     form = {"bias": torch.randn(601, device=device).to(dtype), "logit_scale": 1.5, "softcap": 9.0} if capped else {}
     check(hidden, weight, labels, temperature=0.7, tilted=tilted, **plan, **form)
+
+
+@DTYPES
+@PLANS
+@TILTED
+@pytest.mark.parametrize("capped", [False, True], ids=["plain", "bias-cap"])
+def test_rows_outside_the_loss_are_skipped_exactly(dtype, plan, tilted, capped, device, small_slabs, monkeypatch):
+    hidden, weight, labels = draw(300, 40, 601, dtype, device)
+    form = {"bias": torch.randn(601, device=device).to(dtype), "softcap": 9.0} if capped else {}
+    sizes, product = set(), backward.product
+    monkeypatch.setattr(backward, "product", lambda *args, **kw: (sizes.update(args[1].shape), product(*args, **kw)))
+    check(hidden, weight, labels, tilted=tilted, idle=0.5, **plan, **form)
+    assert sum(sizes - {256, 601 - 512}) < 200  # what is left beside the slabs' widths is the number of rows
+
+
+@PLANS
+def test_a_loss_of_zero_weight_gives_zero_gradients(plan, device):
+    check(*draw(70, 40, 300, torch.bfloat16, device), idle=1, **plan)
 
 
 @settings(max_examples=12)
@@ -199,8 +217,8 @@ def test_logged_entropy_costs_nothing_in_backward(trained, products, device, mon
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
     got = linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(trained), labels, return_entropy=True)
     calls = []
-    monkeypatch.setattr(slabs, "_product", lambda *args, **kwargs: calls.append(args))
-    monkeypatch.setattr(slabs, "_by_slab", None)
+    monkeypatch.setattr(backward, "product", lambda *args, **kwargs: calls.append(args))
+    monkeypatch.setattr(backward, "_by_slab", None)
     torch.stack(got)[0].sum().backward()
     assert len(calls) == products
 

@@ -50,7 +50,7 @@ def test_several_eos_ids_with_pad_among_them(device):
     torch.testing.assert_close(actor(**rollout._asdict()).double(), want, atol=1e-4, rtol=0)
     for positions, real in zip(rollout.position_ids, rollout.attention_mask.bool(), strict=True):
         assert positions[real].tolist() == list(range(int(real.sum())))
-    with pytest.raises(ValueError, match="action_mask has shape"):  # forward's masks come in the other order
+    with pytest.raises(ValueError, match="attention_mask has shape"):  # forward's masks come in the other order
         actor(*rollout)
 
 

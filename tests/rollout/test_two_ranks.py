@@ -42,7 +42,7 @@ def check_generate(engine, recipe, folder, device="cpu"):
     log_probs = actor(**rollout._asdict())
     want = one_at_a_time(model, rollout.sequences, rollout.attention_mask)[0, :, -log_probs.shape[1] :]
     torch.testing.assert_close(log_probs.double(), want, atol=1e-4, rtol=0)
-    take_step(-5 * log_probs[0, 0])
+    take_step((-50 if adapter else -5) * log_probs[0, 0])
     actor.save_pretrained(folder / "out")
     trained = stock(base, folder / "out") if adapter else stock(folder / "out")
     drawn = actor.generate(*first, max_new_tokens=1 + rank, n=2000).sequences[:, ids.shape[1]]

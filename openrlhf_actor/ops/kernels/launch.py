@@ -118,9 +118,9 @@ def recompute_gradient(
     _sweep(products.GRADIENT, hidden, weight, bias, form, labels, shift, terms.contiguous(), out)
 
 
-def reweigh(kept: Tensor, labels: Tensor, terms: Tensor, out: Tensor) -> None:
-    rows, columns = kept.shape
-    args = kept, labels, terms.contiguous(), out, rows, cdiv(columns, 16) * 16, kept.stride(0), out.stride(0)
+def reweigh(kept: Tensor, index: Tensor, labels: Tensor, terms: Tensor, out: Tensor) -> None:
+    rows, columns = out.shape
+    args = kept, index, labels, terms.contiguous(), out, rows, cdiv(columns, 16) * 16, kept.stride(0), out.stride(0)
     _run(streams.reweigh, (rows, cdiv(columns, _STREAM)), kept, *args, BLOCK=_STREAM, num_warps=8)
 
 

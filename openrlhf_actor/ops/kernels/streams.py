@@ -6,9 +6,10 @@ import triton.language as tl
 from .elementary import FLOOR, floored, load_terms, narrowed
 
 
-@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "terms"])
+@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["index", "labels", "terms"])
 def reweigh(
     kept: tl.tensor,
+    index: tl.tensor,
     labels: tl.tensor,
     terms: tl.tensor,
     out: tl.tensor,
@@ -21,7 +22,8 @@ def reweigh(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     base, tilt, at_label = load_terms(terms, n_rows, row)
-    e = tl.load(kept + row * kept_stride + columns, mask=columns < n_columns, other=0.0).to(tl.float32)
+    source = kept + tl.load(index + row) * kept_stride
+    e = tl.load(source + columns, mask=columns < n_columns, other=0.0).to(tl.float32)
     gradient = e * (base + tilt * tl.where(e > 0, tl.log2(tl.abs(e)), FLOOR))
     gradient = tl.where(columns == tl.load(labels + row).to(tl.int32), at_label, gradient)
     tl.store(out + row * out_stride + columns, narrowed(gradient, out.dtype.element_ty), mask=columns < n_columns)

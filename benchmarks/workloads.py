@@ -1,0 +1,55 @@
+"""Padded rollout batches, and what a trainer does with one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Batch(NamedTuple):
+    sequences: Tensor
+    action_mask: Tensor
+    attention_mask: Tensor
+    advantages: Tensor  # (B, 1)
+
+
+def rollouts(prompt: int, responses: Sequence[int], group: int, vocabulary: int) -> Batch:
+    """Each `group` rows in turn have one prompt in common."""
+    rows, width = len(responses), prompt + max(responses)
+    sequences = torch.randint(vocabulary, (rows, width))
+    sequences[:, :prompt] = sequences[::group, :prompt].repeat_interleave(group, 0)
+    mask = (torch.arange(width) < prompt + torch.tensor(responses)[:, None]).long()
+    return Batch(*(t.to("cuda") for t in (sequences, mask[:, prompt:].bool(), mask, torch.randn(rows, 1))))
+
+
+def workload(name: str, vocabulary: int) -> Batch:
+    """Responses have evenly spaced lengths, in a shuffled order."""
+    prompt, shortest, longest, rows, group = {
+        "grouped": (1024, 128, 896, 16, 8),
+        "long": (256, 2048, 6144, 6, 1),
+        "small": (128, 128, 128, 2, 1),
+    }[name]
+    torch.manual_seed(0)
+    lengths = torch.linspace(shortest, longest, rows).round().long()[torch.randperm(rows)]
+    return rollouts(prompt, lengths.tolist(), group, vocabulary)
+
+
+def backward(actor: nn.Module, batch: Batch) -> Tensor:
+    """A policy-gradient loss and its gradients. The entropy is computed, as for a log."""
+    log_probs, output = actor(*batch[:3], return_output=True, return_entropy=True)
+    output.entropy.detach().mean()
+    del output  # OpenRLHF's holds the logits
+    loss = -(log_probs * batch.advantages).sum() / batch.action_mask.sum()
+    loss.backward()
+    return loss.detach()
+
+
+def train(actor: nn.Module, batch: Batch) -> None:
+    backward(actor if actor.training else actor.train(), batch)
+    actor.zero_grad()
+
+
+@torch.no_grad()
+def score(actor: nn.Module, batch: Batch) -> Tensor:
+    return (actor.eval() if actor.training else actor)(*batch[:3])

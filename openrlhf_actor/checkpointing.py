@@ -1,0 +1,34 @@
+"""Activation checkpointing, on all of a model's layers or on all but the last few."""
+
+from typing import Any
+
+from transformers import GradientCheckpointingLayer
+
+from .arguments import check_count
+from .wrappers import model_name
+
+
+def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> None:
+    """The last layers are the ones to spare: backward frees their activations before most gradients exist."""
+    kept = _last_layers(model, keep_layers) if check_count("keep_layers", keep_layers) else []
+    settings = {"use_reentrant": False, **(settings or {})}
+    if hasattr(model, "activation_checkpointing_enable"):  # its name in newer transformers
+        model.activation_checkpointing_enable(activation_checkpointing_kwargs=settings)
+    else:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=settings)
+    for layer in kept:
+        layer.gradient_checkpointing = False
+
+
+def disable(model: Any) -> None:
+    getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
+
+
+def _last_layers(model: Any, count: int) -> list[Any]:
+    layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    if count > len(layers):
+        raise ValueError(
+            f"keep_layers={count}, but {model_name(model)} has {len(layers)} layers that can be checkpointed one by "
+            f"one; pass at most {len(layers)}."
+        )
+    return layers[-count:]

@@ -1,0 +1,121 @@
+"""The fused head's backward: from what forward kept where it can, and by recomputing where it cannot."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backend import backend_for
+from .slabs import Problem, Saved, corner, product
+from .softmax import FLOOR, Rows, gradient_terms
+
+_SPARSE = 0.75  # with at most this share of the rows in the loss, picking them out costs less than it spares
+
+
+class Gradients(NamedTuple):
+    """None where no gradient is wanted."""
+
+    hidden: Tensor | None  # fp32 until it is finished
+    weight: Tensor | None
+    bias: Tensor | None  # fp32
+
+
+def backward(problem: Problem, saved: Saved, upstream: Tensor, wanted: list[bool]) -> Gradients:
+    """Gradients of hidden, weight and bias. `saved` is only read, so this can run twice."""
+    hidden, rows = problem.hidden, Rows(*saved.rows)
+    terms = gradient_terms(rows, problem.form, upstream)
+    used = upstream != 0  # entropy that is only logged arrives as zeros, and so does a clipped token
+    in_loss = used.any(0)
+    count, tilted = torch.stack([in_loss, used[1]]).sum(1).tolist()
+    if saved.pulled.numel() and not tilted:
+        return Gradients(backend_for(hidden).scale_rows(saved.pulled, terms[0], hidden.dtype), None, None)
+
+    # Under a softcap, what was kept is E * (1 - z**2), which does not give d back.
+    kept = saved.kept[:, : 0 if tilted and problem.form.softcap is not None else len(problem.weight)]
+    if count <= _SPARSE * len(hidden):
+        index = in_loss.argsort(descending=True, stable=True)[: max(1, count)]
+        few = problem.only(index)
+        grads = _new_gradients(few, wanted, zeroed=True)
+        _by_slab(few, Rows(*saved.rows[:, index]), terms[:, index], kept, index, grads)
+        if grads.hidden is None:
+            return grads
+        return grads._replace(
+            hidden=hidden.new_zeros(hidden.shape).index_copy_(0, index, grads.hidden.to(hidden.dtype))
+        )
+
+    direct = kept.numel() > 0 and not tilted
+    grads = _new_gradients(problem, wanted, zeroed=not direct)
+    if not direct:
+        _by_slab(problem, rows, terms, kept, torch.arange(len(hidden), device=hidden.device), grads)
+        return grads
+    _from_kept(problem, kept, terms[0], grads)
+    if grads.hidden is not None and kept.shape[1] == len(problem.weight):
+        return grads._replace(hidden=backend_for(hidden).scale_rows(grads.hidden, terms[0], hidden.dtype))
+    if grads.hidden is not None:
+        grads.hidden.mul_(terms[0, :, None])
+    _by_slab(problem, rows, terms, kept, None, grads)
+    return grads
+
+
+def _new_gradients(problem: Problem, wanted: list[bool], zeroed: bool) -> Gradients:
+    hidden, weight = problem.hidden, problem.weight
+    return Gradients(
+        (hidden.new_zeros if zeroed else hidden.new_empty)(hidden.shape, dtype=torch.float32) if wanted[0] else None,
+        weight.new_empty(weight.shape) if wanted[1] else None,
+        weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None,
+    )
+
+
+def _from_kept(problem: Problem, kept: Tensor, base: Tensor, grads: Gradients) -> None:
+    """The logits' gradient is `base * kept`, row by row. `grads.hidden` is left without that factor."""
+    columns = slice(0, kept.shape[1])
+    if grads.hidden is not None:
+        product(grads.hidden, kept, problem.weight[columns], add=False)
+    if grads.weight is not None:
+        scaled = backend_for(kept).scale_rows(problem.hidden, base, kept.dtype)
+        product(grads.weight[columns], kept.T, scaled, add=False)
+    if grads.bias is not None:
+        product(grads.bias[None, columns], base[None].to(kept.dtype), kept, add=False)
+
+
+def _by_slab(problem: Problem, rows: Rows, terms: Tensor, kept: Tensor, index: Tensor | None, grads: Gradients) -> None:
+    """Forms the logits' gradient a slab at a time, and multiplies it out.
+
+    `index` holds each row's place in `kept`, or is None if those columns are done. The other columns are recomputed.
+    """
+    backend, edge = backend_for(problem.hidden), kept.shape[1]
+    slabs = [*problem.slabs(edge if index is None else 0, edge), *problem.slabs(edge, len(problem.weight))]
+    if not slabs:
+        return
+    boost = _fp16_boost(rows, terms) if problem.hidden.dtype == torch.float16 else 1.0
+    blocks = [(block, terms[:, block] * boost) for block in problem.blocks()]
+    scratch = problem.scratch()
+    for columns in slabs:
+        finished = total = None if grads.weight is None else grads.weight[columns]
+        if finished is not None and len(blocks) > 1:
+            total = torch.empty_like(finished, dtype=torch.float32)
+        for block, block_terms in blocks:
+            hidden, weight, bias, labels = problem.tile(block, columns)
+            slab = corner(scratch, block, columns)
+            if index is None or columns.start >= edge:
+                shift = rows.shift[block]
+                backend.recompute_gradient(hidden, weight, bias, labels, shift, block_terms, problem.form, slab)
+            else:
+                backend.reweigh(kept[:, columns], index[block], labels, block_terms, slab)
+            if grads.hidden is not None:
+                product(grads.hidden[block], slab, weight, add=True, alpha=1 / boost)
+            if total is not None:
+                product(total, slab.T, hidden, add=block.start > 0, alpha=1 / boost)
+            if grads.bias is not None:
+                grads.bias[columns].add_(slab.sum(0, dtype=torch.float32), alpha=1 / boost)
+        if finished is not None and total is not None and total is not finished:
+            finished.copy_(total)
+
+
+def _fp16_boost(rows: Rows, terms: Tensor) -> float:
+    """A power of two that lifts the logits' gradient to the top of fp16's narrow range."""
+    base, tilt, at_label = terms.abs()
+    # No E exceeds the sum of the others, and no |d| exceeds -FLOOR.
+    bound = float(torch.maximum(rows.others * (base - FLOOR * tilt), at_label).max())
+    return 2.0 ** min(60, math.floor(15 - math.log2(bound))) if 0 < bound < math.inf else 1.0
