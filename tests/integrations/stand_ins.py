@@ -40,8 +40,9 @@ def _add(modules):
 
 
 def install():
-    missing = {package for package in ("flash_attn", "aiohttp", "vllm") if find_spec(package) is None}
-    _add({name: members for name, members in _NAMES.items() if name.partition(".")[0] in missing})
+    for name, members in _NAMES.items():  # one by one: flash-attn 4 installs `flash_attn` without version 2's modules
+        if name not in sys.modules and find_spec(name) is None:
+            _add({name: members})
 
 
 def install_without_ray():
