@@ -108,4 +108,5 @@ def fused(
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and a.dtype == b.dtype and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+    """Whether `a` has the bits of the fp32 tensor `b`, NaN included."""
+    return a.dtype == b.dtype and torch.equal(a.view(torch.int32), b.view(torch.int32))
