@@ -37,8 +37,8 @@ def find_top_k(router_logits: Sequence[Tensor] | None, aux_loss: Tensor) -> int 
 
 def warn_if_untrainable(model: nn.Module, router_logits: Sequence[Tensor]) -> None:
     """Router logits are recorded in a layer's first run, which reentrant checkpointing makes without gradients."""
-    checkpointed = torch.is_grad_enabled() and not router_logits[-1].requires_grad and model.training
-    if checkpointed and model.is_gradient_checkpointing and any(p.requires_grad for p in model.parameters()):
+    cut_off = torch.is_grad_enabled() and model.training and not all(t.requires_grad for t in router_logits)
+    if cut_off and model.is_gradient_checkpointing and any(p.requires_grad for p in model.parameters()):
         warnings.warn(
             "aux_loss has no gradient under reentrant gradient checkpointing; "
             'pass gradient_checkpointing_kwargs={"use_reentrant": False}.',

@@ -56,7 +56,8 @@ class Call:
         return pack(batch, share=share, rank=ring.rank, ranks=ring.size)
 
     def digest(self, batch: Batch, profile: Profile) -> bytes:
-        return batch.digest() + repr((self, profile.is_noisy, torch.is_grad_enabled())).encode()
+        recomputes = profile.model.training and profile.model.is_gradient_checkpointing
+        return batch.digest() + repr((self, profile.is_noisy, recomputes, torch.is_grad_enabled())).encode()
 
     def _needs_own_aux_loss(self, profile: Profile) -> bool:
         return self.output and profile.has_aux_loss and profile.top_k is None

@@ -12,6 +12,11 @@ def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> Non
     """The last layers are the ones to spare: backward frees their activations before most gradients exist."""
     kept = _last_layers(model, keep_layers) if check_count("keep_layers", keep_layers) else []
     settings = {"use_reentrant": False, **(settings or {})}
+    if settings["use_reentrant"] and getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0):
+        raise ValueError(
+            f"use_reentrant=True loses the gradient of keys that {model_name(model)} passes from layer to layer; "
+            "pass use_reentrant=False."
+        )
     if hasattr(model, "activation_checkpointing_enable"):  # its name in newer transformers
         model.activation_checkpointing_enable(activation_checkpointing_kwargs=settings)
     else:

@@ -5,7 +5,7 @@ hooks on what the call returns. So the operator runs as that call, and its resul
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,11 +64,16 @@ def on_rows(layer: nn.Module, rows: Tensor) -> Iterator[None]:
         yield
 
 
-@contextmanager
 def fused(
-    model: nn.Module, layer: nn.Module, labels: Tensor, post: PostHead, temperature: float, max_saved_bytes: int
-) -> Iterator[None]:
-    """The model returns log-probabilities and entropy, fp32 (2, M), in the place of its logits."""
+    model: nn.Module,
+    inputs: dict[str, Any],
+    layer: nn.Module,
+    labels: Tensor,
+    post: PostHead,
+    temperature: float,
+    max_saved_bytes: int,
+) -> Any:
+    """The model's output, with log-probabilities and entropy, fp32 (2, M), in the place of its logits."""
     linear: Any = without_fsdp(layer)
     computed: list[Tensor] = []
     returned: list[Tensor] = []
@@ -90,21 +95,25 @@ def fused(
         return scores
 
     def take(scores: Tensor) -> Tensor:
-        if not same_values(scores, computed.pop()):
-            raise RuntimeError(
-                "A hook added to the output layer after the Actor's first forward changes that layer's result; "
-                "register it before the first forward."
-            )
         returned.append(scores)
         return scores.new_empty(1, len(labels), 0)  # for the model's own scaling and capping
 
     def deliver(module: nn.Module, args: Any, output: Any) -> None:
         output["logits"] = returned.pop()
 
-    with ExitStack() as stack:
-        stack.enter_context(replaced(layer, score, take))
-        stack.enter_context(unwrapped(model).register_forward_hook(torch.compiler.disable(deliver), prepend=True))
-        yield
+    with (
+        replaced(layer, score, take),
+        unwrapped(model).register_forward_hook(torch.compiler.disable(deliver), prepend=True),
+    ):
+        output = model(**inputs)
+    if (dtype := output["logits"].dtype) != torch.float32:
+        raise TypeError(f"actor.model casts its outputs to {dtype}, which rounds log-probs; unset output_dtype.")
+    if not same_values(output["logits"], computed.pop().to(output["logits"].device)):
+        raise RuntimeError(
+            "A hook on actor.model or on its output layer edits the logits, which the fused head does not build; "
+            "register it on the output layer, before the Actor's first forward."
+        )
+    return output
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -18,7 +18,8 @@ from .attention import CannotPack, Options, Plan, is_installed, planned, prepare
 from .balance import find_top_k
 from .head import PostHead, output_layer, replaced, same_values
 from .layout import Limits, Segments
-from .wrappers import base_model, configs, model_name, needs_wrapper, unwrapped
+from .rope import Rope
+from .wrappers import base_model, callable_alone, configs, evaluating, model_name, needs_wrapper, outermost, unwrapped
 
 _TOKENS = 8
 
@@ -28,21 +29,30 @@ class Profile:
     model: nn.Module  # the unwrapped model that was probed
     packing: bool
     configs: list[Any]
+    fingerprint: list[Any]
     limits: Limits
+    rope: Rope
     noise: list[tuple[Any, str]]
     post_head: PostHead | None  # None: only the model's real logits will do
     has_aux_loss: bool
     top_k: int | None  # of `balance_loss`, if that is the model's aux_loss
 
     def describes(self, model: nn.Module, packing: bool) -> bool:
-        config = base_model(model).config
-        return unwrapped(model) is self.model and packing == self.packing and any(c is config for c in self.configs)
+        return packing == self.packing and _fingerprint(model, self.configs) == self.fingerprint
 
     @property
     def is_noisy(self) -> bool:
         return self.model.training and any(getattr(owner, name) > 0 for owner, name in self.noise)
 
 
+def _fingerprint(model: nn.Module, configs: list[Any]) -> list[Any]:
+    """What users change between calls, and a profile depends on."""
+    settings = [(config._attn_implementation, getattr(config, "vocab_size", None)) for config in configs]
+    own = any(config is base_model(model).config for config in configs)
+    return [outermost(model), unwrapped(model), own, settings]
+
+
+@torch.compiler.disable
 def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
     """Raises for a model that cannot be scored, or packed. Collective when the weights are sharded."""
     _check_device(model, device)
@@ -60,7 +70,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
 
 def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
     bare, segmented = unwrapped(model), is_installed(base_model(model))
-    runner = model if needs_wrapper(model) else bare
+    runner = callable_alone(model)
     inputs = traits.input_vocabulary(model)
     ids = (torch.arange(2 * _TOKENS, device=device).view(2, _TOKENS) * 7 + 11) % (inputs or 2)
     ids[1, : _TOKENS // 2] = ids[0, : _TOKENS // 2]
@@ -75,6 +85,8 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             raise ValueError(
                 f"{model_name(model)} gives no row of logits for each token; pass a causal language model."
             )
+        if logits.dtype == torch.float64:
+            raise TypeError(f"{model_name(model)} computes in float64; cast it to float32, bfloat16 or float16.")
         coarse = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in model.parameters())
         tolerance = 0.1 if coarse or logits.element_size() < 4 else 2e-4
         if segmented:
@@ -89,9 +101,11 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             model=bare,
             packing=packing,
             configs=configs(model),
+            fingerprint=_fingerprint(model, configs(model)),
+            rope=Rope.of(model),
             limits=Limits(inputs, logits.shape[-1], traits.position_limit(model)),
             noise=traits.noise_settings(bare),
-            post_head=_post_head(run, output_layer(model), ids),
+            post_head=_post_head(run, output_layer(model), ids) if outermost(model) is bare else None,
             has_aux_loss=isinstance(aux_loss, Tensor),
             top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
         )
@@ -107,20 +121,14 @@ def _check_device(model: nn.Module, device: torch.device) -> None:
 
 @contextmanager
 def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Evaluation mode; the modules' modes and the random state come back as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
-            module.training = False
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    """The modules' modes and the random state come back as they were."""
+    with (
+        evaluating(model),
+        torch.no_grad(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
 
 
 def _differ(a: Tensor, b: Tensor, tolerance: float) -> bool:
@@ -182,7 +190,7 @@ def _post_head(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) ->
             logits = run(ids)["logits"]
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, TypeError):  # code after the layer that takes only the layer's own dtype or shape
+    except (AttributeError, RuntimeError, TypeError):  # later code takes only the layer's own type, dtype or shape
         return None
     if seen != [True, True] or logits.shape != known[0].shape:
         return None

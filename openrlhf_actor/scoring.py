@@ -45,12 +45,16 @@ def run(
     if profile.has_aux_loss:
         inputs["output_router_logits"] = balanced
 
+    lengths = layout.batch.lengths
+    profile.rope.start_call(int(lengths.min()) if len(lengths) else 0, int(lengths.max(initial=0)))
     with planned(profile.configs, plan):
         output, scores = _score(model, inputs, layout, None if call.logits else profile.post_head, call)
 
     aux_loss = output["aux_loss"] if balanced else None
     if balanced and plan is not None and profile.top_k and layout.segments.keys is not None:
         aux_loss = balance_loss(output["router_logits"], profile.top_k, upload(layout.uses, device), plan.ring)
+    if aux_loss is not None and not len(lengths):  # it would be a filler's
+        aux_loss = aux_loss * 0
     if balanced and output.get("router_logits"):
         warn_if_untrainable(profile.model, output["router_logits"])
     return Computed(scores, output["logits"].to(device).flatten(0, 1).float() if call.logits else None, aux_loss)
@@ -68,10 +72,8 @@ def _score(
             return output, None
         logits = output["logits"].to(device).flatten(0, 1)[rows]
     elif head.is_fusable(layer):
-        with head.on_rows(layer, rows), head.fused(model, layer, labels, post, call.temperature, call.max_saved_bytes):
-            output = model(**inputs)
-        if (dtype := output["logits"].dtype) != torch.float32:
-            raise TypeError(f"actor.model casts its outputs to {dtype}, which rounds log-probs; unset output_dtype.")
+        with head.on_rows(layer, rows):
+            output = head.fused(model, inputs, layer, labels, post, call.temperature, call.max_saved_bytes)
         return output, output["logits"].to(device)
     else:
         with head.on_rows(layer, rows):

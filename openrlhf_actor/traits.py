@@ -36,7 +36,8 @@ def input_vocabulary(model: nn.Module) -> int | None:
 def position_limit(model: nn.Module) -> int | None:
     """The longest sample of a model that looks its positions up in a table."""
     base = base_model(model)
-    limit = getattr(base.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    config = base.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     for name, table in *base.named_modules(), *base.named_buffers():
         if limit is None or not _POSITION_TABLE.fullmatch(name):
             continue

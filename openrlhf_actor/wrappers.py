@@ -1,6 +1,8 @@
 """Looks through what trainers wrap a model in: DeepSpeed, FSDP, DDP, torch.compile and peft."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from peft import PeftModel
@@ -26,6 +28,17 @@ def unwrapped(model: nn.Module) -> Any:
 def base_model(model: nn.Module) -> Any:
     """The transformers model, under peft too."""
     return _first(model, PreTrainedModel)
+
+
+def outermost(model: nn.Module) -> nn.Module:
+    """As `unwrapped`, but stops at a user's own wrapper, which may change what the model returns."""
+    foreign = (m for m in model.modules() if type(m).forward.__module__.partition(".")[0] not in ("torch", "deepspeed"))
+    return next(foreign, model)
+
+
+def callable_alone(model: nn.Module) -> nn.Module:
+    """What to call outside a training step, where DDP would communicate and torch.compile recompile."""
+    return model if needs_wrapper(model) else outermost(model)
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -71,6 +84,19 @@ def own_configs(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             vars(module)["config"] = copy.deepcopy(config, copies)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each module gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def model_name(model: nn.Module) -> str:

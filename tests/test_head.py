@@ -113,14 +113,16 @@ def test_unknown_code_gets_real_logits(packing, change, where):
     assert_matches(Actor(ours, packing_samples=packing), stock)
 
 
-def test_a_hook_that_arrives_after_the_probe_raises_and_leaves_the_model_whole():
+@pytest.mark.parametrize("on_the_head", [False, True])
+def test_a_hook_that_arrives_after_the_probe_raises_and_leaves_the_model_whole(on_the_head):
     ours, stock = twin_models()
     actor = Actor(ours, packing_samples=True)
     scores(actor, *ragged_batch())
-    with (
-        ours.lm_head.register_forward_hook(lambda module, args, out: out * 2),
-        pytest.raises(RuntimeError, match="hook"),
-    ):
+    if on_the_head:
+        hook = ours.lm_head.register_forward_hook(lambda module, args, out: out * 2)
+    else:
+        hook = ours.register_forward_hook(lambda module, args, out: type(out)(logits=out.logits * 2))
+    with hook, pytest.raises(RuntimeError, match="hook"):
         scores(actor, *ragged_batch())
     sequences = ragged_batch()[0]
     torch.testing.assert_close(ours(sequences).logits, stock(sequences).logits)
@@ -133,3 +135,44 @@ def test_a_replaced_model_is_probed_again():
     actor.model, stock = twin_models("cohere", logit_scale=0.3)
     got, want = scores(actor, *ragged_batch()), one_at_a_time(stock, *ragged_batch())
     assert gradient_error(gradients(actor.model, got), gradients(stock, want)) < 1e-4
+
+
+class Banning(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **inputs):
+        output = self.inner(**inputs)
+        output.logits[..., 125:] -= 9
+        output["logits"] = output.logits / 2
+        return output
+
+
+@PACKING
+def test_a_users_wrapper_that_edits_logits_counts(packing):
+    ours, stock = twin_models()
+    actor = Actor(ours, packing_samples=packing)
+    scores(actor, *ragged_batch())
+    actor.model = Banning(ours)
+    assert_matches(actor, Banning(stock))
+
+
+def test_a_resized_vocabulary_is_noticed():
+    ours, stock = twin_models()
+    actor = Actor(ours, packing_samples=True)
+    scores(actor, *ragged_batch())
+    for model in ours, stock:
+        model.resize_token_embeddings(200, mean_resizing=False)
+    stock.load_state_dict(ours.state_dict())
+    assert_matches(actor, stock, ragged_batch(vocabulary=200))
+
+
+def test_the_whole_actor_can_be_compiled():
+    ours, stock = twin_models()
+    assert_matches(torch.compile(Actor(ours, packing_samples=True), backend="eager"), stock)
+
+
+def test_a_float64_model_is_named():
+    with pytest.raises(TypeError, match=r"LlamaForCausalLM.*float64"):
+        scores(Actor(tiny_model().double()), *ragged_batch())

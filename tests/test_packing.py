@@ -102,11 +102,53 @@ def test_aux_loss_counts_every_real_token_once(family, options):
     assert not ours.config.output_router_logits
 
 
-def test_aux_loss_warns_under_reentrant_checkpointing():
+@pytest.mark.parametrize("keep", [0, 1])
+def test_aux_loss_warns_under_reentrant_checkpointing(keep):
     actor = Actor(tiny_model("mixtral"), packing_samples=True).train()
+    actor.gradient_checkpointing_enable({"use_reentrant": True}, keep_layers=keep)
     with pytest.warns(UserWarning, match="aux_loss has no gradient"):
-        actor.gradient_checkpointing_enable({"use_reentrant": True})
         scores(actor, *ragged_batch())
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_batch_of_padding_has_no_aux_loss(packing):
+    actor, (sequences, mask) = Actor(tiny_model("mixtral"), packing_samples=packing), ragged_batch()
+    _, output = actor(sequences, mask[:, 1:] * 0, mask * 0, return_output=True)
+    assert output.aux_loss == 0
+    assert not any(grad.any() for grad in gradients(actor, output.aux_loss).values())
+
+
+@pytest.mark.parametrize("through", ["the model", "a critic on its config"])
+def test_samples_stay_apart_after_the_attention_is_switched(through):
+    ours, stock = twin_models()
+    actor = Actor(ours, packing_samples=True)
+    scores(actor, *ragged_batch())
+    if through == "the model":
+        ours.set_attn_implementation("sdpa")
+    else:
+        AutoModelForCausalLM.from_config(ours.config, attn_implementation="sdpa")
+    assert_matches(actor, stock)
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "gemma4_text"])
+def test_layers_that_share_keys(family):
+    ours, stock = twin_models(family, layers=4, num_kv_shared_layers=2)
+    actor = Actor(ours, packing_samples=True).train()
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        actor.gradient_checkpointing_enable({"use_reentrant": True})
+    actor.gradient_checkpointing_enable()
+    assert_matches(actor, stock, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_dynamic_rope_forgets_earlier_calls_and_warns_of_mixed_lengths(packing):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    ours, stock = twin_models(rope_parameters=rope, max_position_embeddings=30)
+    actor, sequences = Actor(ours, packing_samples=packing), torch.randint(VOCABULARY, (2, 100))
+    mask = torch.arange(100) < torch.tensor([[100], [20]])
+    with pytest.warns(UserWarning, match="passes 30 tokens"):
+        scores(actor, sequences, mask)
+    assert_matches(actor, stock, (sequences[:, :40], torch.ones(2, 40)))
 
 
 def computed_tokens(actor, sequences, **options):

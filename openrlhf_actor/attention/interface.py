@@ -45,6 +45,12 @@ class _PlannedMask:
     def __init__(self, plan: Plan, window: int | None) -> None:
         self.plan, self.window = plan, window
 
+    def __getitem__(self, index: Any) -> "_PlannedMask":
+        parts = index if isinstance(index, tuple) else [index]
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise CannotPack("it cuts its attention mask")
+        return self
+
 
 @contextmanager
 def planned(configs: list[Any], plan: Plan | None) -> Iterator[None]:

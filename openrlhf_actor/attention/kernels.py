@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .builtin import builtin_kernel
 from .plain import plain_kernel
@@ -54,20 +53,14 @@ def _dispatch(asked: str | None, q: Tensor, k: Tensor, v: Tensor, plan: Plan, op
     name = asked
     if asked in _PACKAGES:
         require_kernel(asked)
-        if lack := _lacks(asked, q, v, options):
+        if lack := _lacks(asked, q, options):
             raise ValueError(f"attn_implementation={asked!r} cannot run {lack}; pass no attention option.")
     else:
         order = ["sdpa"] if asked else _fastest_first(q, plan)
-        name = next((n for n in order if not _lacks(n, q, v, options) and (n == "sdpa" or callable(_load(n)))), None)
+        name = next((n for n in order if not _lacks(n, q, options) and (n == "sdpa" or callable(_load(n)))), None)
     if name is None:
         return plain_kernel(q, k, v, plan, options)
-
-    kernel = builtin_kernel if name == "sdpa" else partial(_from_package, name)
-    depth = -(-max(q.shape[2], v.shape[2]) // 8) * 8  # the kernels want one head size, a multiple of 8
-    if q.shape[2] == v.shape[2] == depth:
-        return kernel(q, k, v, plan, options)
-    wide_q, wide_k, wide_v = (pad(t, (0, depth - t.shape[2])) for t in (q, k, v))
-    return kernel(wide_q, wide_k, wide_v, plan, options)[:, :, : v.shape[2]]
+    return (builtin_kernel if name == "sdpa" else partial(_from_package, name))(q, k, v, plan, options)
 
 
 def _fastest_first(q: Tensor, plan: Plan) -> list[str]:
@@ -80,11 +73,11 @@ def _generation(device: torch.device) -> int:
     return torch.cuda.get_device_capability(device)[0]
 
 
-def _lacks(name: str, q: Tensor, v: Tensor, options: Options) -> str | None:
+def _lacks(name: str, q: Tensor, options: Options) -> str | None:
     """What about this call the kernel cannot do."""
     if not q.is_cuda or q.dtype == torch.float32:
         return f"{q.dtype} on {q.device}"
-    generation, depth = _generation(q.device), max(q.shape[2], v.shape[2])
+    generation, depth = _generation(q.device), q.shape[2]
     second = name in ("sdpa", "flash_attention_2")
     if generation not in (range(8, 100) if second else (9,) if name == "flash_attention_3" else (9, 10)):
         return f"on a GPU of compute capability {generation}.x"

@@ -28,7 +28,7 @@ class Indexed(NamedTuple):
     keys: Tensor | None
 
 
-# Queries (N, Hq, D), listed keys (K, Hkv, D) and values (K, Hkv, Dv) to a differentiable (N, Hq, Dv).
+# Queries (N, Hq, D), and listed keys and values (K, Hkv, D), to a differentiable (N, Hq, D). 8 divides D.
 Kernel = Callable[[Tensor, Tensor, Tensor, "Plan", Options], Tensor]
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..ops.backend import backend_for
 from ..ring import Pending, Ring
@@ -15,6 +16,10 @@ _FETCH_BYTES = 256 << 20  # gathered at a time, unless one head is larger
 
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
     """This rank's q (N, Hq, D), k (N, Hkv, D) and v (N, Hkv, Dv) to (N, Hq, Dv)."""
+    depth = -(-max(q.shape[2], v.shape[2]) // 8) * 8
+    if not q.shape[2] == v.shape[2] == depth:  # before the gather, or the padded copy of all keys would be saved
+        wide_q, wide_k, wide_v = (pad(t, (0, depth - t.shape[2])) for t in (q, k, v))
+        return attend(wide_q, wide_k, wide_v, plan, options)[:, :, : v.shape[2]]
     if plan.ring is not None:
         tracked = torch.is_grad_enabled()
         return _OverRing.apply(q, k, v, options.sinks, plan, options._replace(sinks=None), tracked)
@@ -23,19 +28,17 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Ten
     return plan.kernel(q, k, v, plan, options)
 
 
-def _side_by_side(both: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-    """Views keys and values, with the head sizes of `k` and `v`, in rows that hold both."""
-    heads = both.shape[1] // (k.shape[2] + v.shape[2])
-    return [part.unflatten(1, (heads, -1)) for part in both.split([heads * k.shape[2], heads * v.shape[2]], 1)]
+def _side_by_side(both: Tensor, depth: int) -> list[Tensor]:
+    """Views keys and values, each (K, heads, depth), in rows that hold both."""
+    return [part.unflatten(1, (-1, depth)) for part in both.chunk(2, 1)]
 
 
 def _unlist(grad_k: Tensor, grad_v: Tensor, plan: Plan, dtype: torch.dtype) -> Tensor:
     """Sums the gradients of each slot's copies, in fp32 and in a fixed order. Rows hold keys, then values."""
     order, bounds = plan.copies(grad_k.device)
-    parts = grad_k.flatten(1), grad_v.flatten(1)
-    both = grad_k.new_empty(len(bounds) - 1, parts[0].shape[1] + parts[1].shape[1], dtype=dtype)
-    for part, out in zip(parts, both.split([part.shape[1] for part in parts], 1), strict=True):
-        backend_for(part).sum_rows(part, order, bounds, out)
+    both = grad_k.new_empty(len(bounds) - 1, 2 * grad_k.shape[1] * grad_k.shape[2], dtype=dtype)
+    for part, out in zip((grad_k, grad_v), both.chunk(2, 1), strict=True):
+        backend_for(part).sum_rows(part.flatten(1), order, bounds, out)
     return both
 
 
@@ -48,7 +51,7 @@ class _Listed(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
-        return *_side_by_side(_unlist(grad_k, grad_v, ctx.plan, grad_k.dtype), grad_k, grad_v), None
+        return *_side_by_side(_unlist(grad_k, grad_v, ctx.plan, grad_k.dtype), grad_k.shape[2]), None
 
 
 def _fetch(k: Tensor, v: Tensor, ring: Ring, keys: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
@@ -64,7 +67,7 @@ def _fetch(k: Tensor, v: Tensor, ring: Ring, keys: Tensor) -> Iterator[tuple[sli
     for first in range(0, heads, step):
         if first + step < heads:
             pending.append(start(first + step))
-        yield slice(first, first + step), _side_by_side(pending.pop(0)().index_select(0, keys), k, v)
+        yield slice(first, first + step), _side_by_side(pending.pop(0)().index_select(0, keys), k.shape[2])
 
 
 class _View(NamedTuple):
@@ -164,6 +167,6 @@ class _OverRing(torch.autograd.Function):
             if pending:  # it travelled during this replay; waiting frees its full-length buffer
                 by_key.append(pending.pop()())
             pending.append(ring.start_scatter(_unlist(grad_k, grad_v, ctx.plan, torch.float32)))
-        pairs = [_side_by_side(both.to(k.dtype), k, v) for both in [*by_key, pending.pop()()]]
+        pairs = [_side_by_side(both.to(k.dtype), k.shape[2]) for both in [*by_key, pending.pop()()]]
         by_k, by_v = (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
         return torch.cat(by_query, 1), by_k, by_v, torch.cat(by_sink) if by_sink else None, None, None, None

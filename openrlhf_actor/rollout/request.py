@@ -1,6 +1,6 @@
 """One call of `Actor.generate`: what it asks for, and whether the model can serve it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -99,21 +99,10 @@ def _check_room(profile: Profile, shortest: int, longest: int, new: int) -> None
     problem = f"A prompt of {longest} tokens and max_new_tokens={new} make {longest + new}"
     if (limit := profile.limits.positions) is not None and longest + new > limit:
         raise ValueError(f"{problem}, but the model has {limit} positions; shorten either.")
-    for kind, switch in _rope_switches(profile):
-        if longest + new > switch and (kind != "longrope" or shortest <= switch):
+    for switch in profile.rope.switches:
+        if switch.separates(shortest, longest + new):
             raise ValueError(
-                f"{problem}, and past {switch} tokens {model_name(profile.model)} changes its {kind} frequencies for "
-                "the whole batch, so forward would score another distribution than was sampled; shorten either."
+                f"{problem}, and past {switch.length} tokens {model_name(profile.model)} changes its {switch.kind} "
+                "frequencies for the whole batch, so forward would score another distribution than was sampled; "
+                "shorten either."
             )
-
-
-def _rope_switches(profile: Profile) -> Iterator[tuple[str, int]]:
-    """Lengths at which rotary embeddings start to depend on how long the batch is."""
-    config = base_model(profile.model).config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    for settings in rope, *(value for value in rope.values() if isinstance(value, dict)):  # or by layer type
-        kind = settings.get("rope_type") or ""
-        if kind == "longrope":
-            yield kind, settings["original_max_position_embeddings"]
-        elif "dynamic" in kind:
-            yield kind, config.max_position_embeddings

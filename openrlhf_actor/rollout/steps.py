@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..probe import Profile
-from ..wrappers import needs_wrapper, under_fsdp, unwrapped
+from ..wrappers import callable_alone, evaluating, needs_wrapper, under_fsdp
 
 Step = Callable[..., Any]
 _DONE, _BUSY, _FAILED = range(3)
@@ -22,7 +22,7 @@ def stepping(model: nn.Module, profile: Profile, device: torch.device) -> Iterat
     A rank that leaves the block keeps lending its shards, on a dummy token, until every rank has. transformers'
     `synced_gpus` would instead run its real batch on, past its last position, and ties all ranks to one call.
     """
-    runner = model if needs_wrapper(model) else unwrapped(model)  # DDP would communicate, and torch.compile recompile
+    runner = callable_alone(model)
     sharded = (needs_wrapper(model) or under_fsdp(model)) and dist.is_initialized() and dist.get_world_size() > 1
     fixed = {"return_dict": True, **({"output_router_logits": False} if profile.has_aux_loss else {})}
 
@@ -39,7 +39,7 @@ def stepping(model: nn.Module, profile: Profile, device: torch.device) -> Iterat
         anyone_busy(_BUSY)
         return runner(**{**inputs, **fixed})
 
-    with _evaluating(model), torch.no_grad():
+    with evaluating(model), torch.no_grad():
         try:
             yield step
         except (TypeError, ValueError, FloatingPointError):  # ours, raised between steps
@@ -47,15 +47,3 @@ def stepping(model: nn.Module, profile: Profile, device: torch.device) -> Iterat
             raise
         while anyone_busy(_DONE):
             runner(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=device), use_cache=False, **fixed)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
-            module.training = False
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training

@@ -129,7 +129,7 @@ def live_bytes():
 
 
 def saved_activations_fall_with_the_ring():
-    actor, _ = ring_actor(num_key_value_heads=4, head_dim=64)  # so that kept keys would dominate
+    actor, _ = ring_actor(num_key_value_heads=4, head_dim=62)  # so that kept keys, or their padded copy, dominate
     sequences, held = torch.randint(VOCABULARY, (1, 480)), []
     for group in None, dist.group.WORLD:
         actor(sequences, return_logprobs=True, ring_attn_group=group)
