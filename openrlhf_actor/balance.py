@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from . import checkpointing
 from .ring import Ring
 
 
@@ -37,8 +38,8 @@ def find_top_k(router_logits: Sequence[Tensor] | None, aux_loss: Tensor) -> int 
 
 def warn_if_untrainable(model: nn.Module, router_logits: Sequence[Tensor]) -> None:
     """Router logits are recorded in a layer's first run, which reentrant checkpointing makes without gradients."""
-    cut_off = torch.is_grad_enabled() and model.training and not all(t.requires_grad for t in router_logits)
-    if cut_off and model.is_gradient_checkpointing and any(p.requires_grad for p in model.parameters()):
+    cut_off = torch.is_grad_enabled() and not all(t.requires_grad for t in router_logits)
+    if cut_off and checkpointing.is_active(model) and any(p.requires_grad for p in model.parameters()):
         warnings.warn(
             "aux_loss has no gradient under reentrant gradient checkpointing; "
             'pass gradient_checkpointing_kwargs={"use_reentrant": False}.',

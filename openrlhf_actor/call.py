@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from . import checkpointing
 from .arguments import check_count, check_positive
 from .layout import Batch, Layout, pack, pad
 from .probe import Profile
@@ -56,7 +57,7 @@ class Call:
         return pack(batch, share=share, rank=ring.rank, ranks=ring.size)
 
     def digest(self, batch: Batch, profile: Profile) -> bytes:
-        recomputes = profile.model.training and profile.model.is_gradient_checkpointing
+        recomputes = checkpointing.is_active(profile.model)
         return batch.digest() + repr((self, profile.is_noisy, recomputes, torch.is_grad_enabled())).encode()
 
     def _needs_own_aux_loss(self, profile: Profile) -> bool:

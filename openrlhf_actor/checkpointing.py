@@ -29,6 +29,10 @@ def disable(model: Any) -> None:
     getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
 
 
+def is_active(model: Any) -> bool:
+    return model.training and any(vars(module).get("gradient_checkpointing") for module in model.modules())
+
+
 def _last_layers(model: Any, count: int) -> list[Any]:
     layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
     if count > len(layers):

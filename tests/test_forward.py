@@ -235,10 +235,10 @@ def test_bad_calls_are_named_and_harm_nothing(pair, change, error, message, devi
     assert_matches(*pair)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt", "gptj", "roberta"])
+@pytest.mark.parametrize("family", ["gpt2", "opt", "gptj", "roberta", "whisper"])
 def test_a_sample_longer_than_the_position_table(family, device):
     actor = Actor(tiny_model(family).to(device))
-    longest = 510 if family == "roberta" else 512
+    longest = {"roberta": 510, "whisper": 448}.get(family, 512)
     assert actor(torch.full((1, longest), 5, device=device), return_logprobs=True).isfinite().all()
     with pytest.raises(ValueError, match=f"{longest + 1} tokens.*{longest} positions"):
         actor(torch.full((1, longest + 1), 5, device=device), return_logprobs=True)
