@@ -135,6 +135,8 @@ def finetune(args: argparse.Namespace) -> None:
     split = min(200, max(1, len(samples) // 10))
     held_out, training = samples[:split], samples[split:]
     args.output.mkdir(parents=True, exist_ok=True)  # a bad path fails now, not after training
+    if (args.output / "config.json").exists():
+        raise ValueError(f"--output {args.output} holds a whole model; pass another folder for the adapter.")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     actor = Actor(

@@ -5,18 +5,16 @@ from typing import Any
 from transformers import GradientCheckpointingLayer
 
 from .arguments import check_count
-from .wrappers import model_name
+from .vision import has_vision
+from .wrappers import adapter_layers, model_name
 
 
 def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> None:
     """The last layers are the ones to spare: backward frees their activations before most gradients exist."""
     kept = _last_layers(model, keep_layers) if check_count("keep_layers", keep_layers) else []
     settings = {"use_reentrant": False, **(settings or {})}
-    if settings["use_reentrant"] and getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0):
-        raise ValueError(
-            f"use_reentrant=True loses the gradient of keys that {model_name(model)} passes from layer to layer; "
-            "pass use_reentrant=False."
-        )
+    if settings["use_reentrant"] and (lost := _lost_when_reentrant(model)):
+        raise ValueError(f"use_reentrant=True loses the gradient of {model_name(model)}'s {lost}; pass False.")
     if hasattr(model, "activation_checkpointing_enable"):  # its name in newer transformers
         model.activation_checkpointing_enable(activation_checkpointing_kwargs=settings)
     else:
@@ -31,6 +29,16 @@ def disable(model: Any) -> None:
 
 def is_active(model: Any) -> bool:
     return model.training and any(vars(module).get("gradient_checkpointing") for module in model.modules())
+
+
+def _lost_when_reentrant(model: Any) -> str | None:
+    """Reentrant checkpointing follows gradients only from a layer's result to its positional inputs."""
+    if getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0):
+        return "keys, which pass from layer to layer"
+    encoder = set(model.modules()) - set(model.get_decoder().modules()) if has_vision(model.config) else set()
+    if any(isinstance(module, GradientCheckpointingLayer) and adapter_layers(module) for module in encoder):
+        return "adapter in the visual encoder"
+    return None
 
 
 def _last_layers(model: Any, count: int) -> list[Any]:

@@ -19,7 +19,17 @@ from .balance import find_top_k
 from .head import PostHead, output_layer, replaced, same_values
 from .layout import Limits, Segments
 from .rope import Rope
-from .wrappers import base_model, callable_alone, configs, evaluating, model_name, needs_wrapper, outermost, unwrapped
+from .wrappers import (
+    base_model,
+    callable_alone,
+    configs,
+    evaluating,
+    is_tensor_parallel,
+    model_name,
+    needs_wrapper,
+    outermost,
+    unwrapped,
+)
 
 _TOKENS = 8
 
@@ -84,6 +94,12 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
         if logits is None or logits.shape[:-1] != ids.shape:
             raise ValueError(
                 f"{model_name(model)} gives no row of logits for each token; pass a causal language model."
+            )
+        vocabulary = getattr(base_model(model).config.get_text_config(decoder=True), "vocab_size", 0)
+        if logits.shape[-1] < vocabulary and is_tensor_parallel(model):
+            raise ValueError(
+                f"Tensor parallelism leaves this rank {logits.shape[-1]} of {model_name(model)}'s {vocabulary} logits; "
+                "untie its head from its embedding, or use ZeRO-3."
             )
         if logits.dtype == torch.float64:
             raise TypeError(f"{model_name(model)} computes in float64; cast it to float32, bfloat16 or float16.")

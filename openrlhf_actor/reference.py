@@ -8,7 +8,8 @@ from torch import nn
 
 from .wrappers import adapter_layers, base_model
 
-_LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")
+LEAVE_THE_BASE_ALONE = (True, False, "gaussian", "eva", "orthogonal")  # values of init_lora_weights
+_WRAPPED = ("base_layer.", "original_module.", "token_adapter.base_layer.")
 
 
 @contextmanager
@@ -39,6 +40,10 @@ def _obstacle(model: nn.Module) -> str | None:
     for config in getattr(base_model(model), "peft_config", {}).values():
         if getattr(config, "bias", "none") != "none":
             return f"this one trains the model's own biases (bias={config.bias!r})"
-        if getattr(config, "init_lora_weights", True) not in _LEAVE_THE_BASE_ALONE:
+        if getattr(config, "init_lora_weights", True) not in LEAVE_THE_BASE_ALONE:
             return f"init_lora_weights={config.init_lora_weights!r} has changed the model's own weights"
+    own = {id(p) for layer in layers for name, p in layer.named_parameters() if not name.startswith(_WRAPPED)}
+    for name, parameter in base_model(model).named_parameters():
+        if parameter.requires_grad and id(parameter) not in own:
+            return f"{name} is trained too"
     return None

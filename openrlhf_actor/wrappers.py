@@ -72,6 +72,11 @@ def needs_wrapper(model: nn.Module) -> bool:
     )
 
 
+def is_tensor_parallel(module: nn.Module) -> bool:
+    """Whether DeepSpeed's AutoTP has left each rank a slice of some layer."""
+    return any(type(inner).__module__.startswith("deepspeed.module_inject") for inner in module.modules())
+
+
 def configs(model: nn.Module) -> list[Any]:
     """Every distinct config that a module of the model reads."""
     held = (vars(module).get("config") for module in model.modules())

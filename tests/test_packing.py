@@ -134,7 +134,7 @@ def test_samples_stay_apart_after_the_attention_is_switched(through):
 def test_layers_that_share_keys(family):
     ours, stock = twin_models(family, layers=4, num_kv_shared_layers=2)
     actor = Actor(ours, packing_samples=True).train()
-    with pytest.raises(ValueError, match="use_reentrant=False"):
+    with pytest.raises(ValueError, match=r"use_reentrant=True loses.*keys"):
         actor.gradient_checkpointing_enable({"use_reentrant": True})
     actor.gradient_checkpointing_enable()
     assert_matches(actor, stock, tolerance=1e-3)

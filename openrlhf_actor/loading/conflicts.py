@@ -9,8 +9,10 @@ from peft import PeftModel
 from torch import nn
 
 from .. import attention
+from ..reference import LEAVE_THE_BASE_ALONE
 from ..wrappers import base_model, under_fsdp, unwrapped
 from . import liger, zero
+from .checkpoint import Checkpoint
 from .options import LoadOptions
 
 
@@ -65,6 +67,27 @@ def when_loading(options: LoadOptions) -> Iterator[Exception]:
             yield ValueError(
                 f"ds_config partitions the weights as {engine}, but {options.dtype_option} asks for {options.dtype}; "
                 "make the two agree."
+            )
+
+
+def with_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[Exception]:
+    if options.zero_stage != 3:
+        return
+    stored = getattr(checkpoint.config, "quantization_config", None)
+    quantization = checkpoint.keywords.get("quantization_config") or stored
+    if quantization and not getattr(quantization, "dequantize", False):
+        yield ValueError(f"{checkpoint.name!r} is quantized, so ZeRO-3 cannot hold it; use stage 2.")
+    if checkpoint.adapter is not None:
+        config = checkpoint.adapter.config
+        reads_weights = {
+            "use_dora": config.use_dora,
+            "trainable_token_indices": config.trainable_token_indices,
+            "init_lora_weights": config.init_lora_weights not in LEAVE_THE_BASE_ALONE,
+        }
+        for name in filter(reads_weights.get, reads_weights):
+            yield ValueError(
+                f"The adapter {checkpoint.adapter.name!r} has {name}={getattr(config, name)!r}, which reads whole "
+                "weights as it loads, and ZeRO-3 has partitioned them; use stage 2."
             )
 
 

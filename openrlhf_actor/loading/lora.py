@@ -43,6 +43,8 @@ def add_saved(model: Any, adapter: SavedAdapter) -> Any:
     """The saved adapter's layers, trainable. `fill` gives them their weights."""
     config = copy.deepcopy(adapter.config)
     config.inference_mode, config.base_model_name_or_path = False, None
+    if all(parameter.is_meta for parameter in model.parameters()):  # PiSSA and its like would read the weights
+        config.init_lora_weights = True
     return get_peft_model(model, config)
 
 
@@ -67,7 +69,13 @@ def fill(model: Any, adapter: SavedAdapter) -> None:
     # An adapter may carry embeddings or biases of the base model, which ZeRO-3 has partitioned by now.
     carried = [parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in weights]
     with zero.gathered(carried, write=True):
-        report = set_peft_model_state_dict(model, weights)
+        try:
+            report = set_peft_model_state_dict(model, weights)
+        except RuntimeError as error:
+            raise ValueError(
+                f"The adapter {adapter.name!r} does not fit its base model. If that was resized, resize it again, add "
+                f"the adapter with peft.PeftModel.from_pretrained, and pass the built model. peft says: {error}"
+            ) from error
     missing = [key for key in report.missing_keys if ".lora_" in key]
     if missing or report.unexpected_keys:
         raise ValueError(

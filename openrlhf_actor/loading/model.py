@@ -51,8 +51,7 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
     except (OSError, ValueError) as error:
         reasons.errors.append(error)
     else:
-        if options.zero_stage == 3 and getattr(found.config, "quantization_config", None):
-            reasons.errors.append(ValueError(f"{found.name!r} is quantized, so ZeRO-3 cannot hold it; use stage 2."))
+        reasons.errors += conflicts.with_checkpoint(found, options)
         _rehearse(skeleton, options, options.attention, found.adapter, reasons)
     reasons.raise_any()
     model = _configure(checkpoint.read(found, options), options, options.attention, found.adapter, nullcontext)

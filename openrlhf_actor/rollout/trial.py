@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from ..probe import Profile
-from ..wrappers import base_model, model_name
+from ..wrappers import base_model, is_tensor_parallel, model_name
 from .decoding import decode
 from .steps import Step
 
@@ -50,6 +50,8 @@ def _obstacle(profile: Profile) -> str | None:
     base, limits = base_model(profile.model), profile.limits
     if not isinstance(base, GenerationMixin):
         return "it does not inherit transformers' GenerationMixin"
+    if is_tensor_parallel(base):
+        return "its tensor-parallel ranks would each sample their own tokens"
     if limits.inputs and limits.labels and limits.labels > limits.inputs:
         return f"it predicts {limits.labels} tokens but can read only {limits.inputs}"
     if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(base, "peft_config", {}).values()):

@@ -1,7 +1,7 @@
 """Replaces a checkpoint's files in one step, in a folder that may hold other files too.
 
 Several files cannot be renamed at once, but one link can. So each name in the folder first becomes a link to
-`.saving/current/NAME`, where `current` is a link to a copy of the old files. One rename turns `current` to the new
+`.actor-saving/current/NAME`, where `current` is a link to a copy of the old files. One rename turns `current` to the new
 files, and then the links give way to the files themselves. At every moment the names read as one whole checkpoint.
 """
 
@@ -22,7 +22,7 @@ from transformers.utils import (
     WEIGHTS_NAME,
 )
 
-_WORK = ".saving"
+_WORK = ".actor-saving"
 _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EXDEV)
 
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from ..loading.zero import gathered
-from ..wrappers import peeled
+from ..wrappers import is_tensor_parallel, peeled
 
 
 class Whole(NamedTuple):
@@ -24,6 +24,8 @@ _Held = dict[tuple[nn.Module, str], tuple[Tensor, Tensor]]
 
 def whole_tensors(model: nn.Module, root: nn.Module, wanted: Callable[[str], bool] = bool) -> Iterator[Whole]:
     """The state of `root`, a module within `model`, in the order of `state_dict`. Nothing is left open at a yield."""
+    if is_tensor_parallel(model):
+        raise ValueError("Tensor parallelism leaves each rank a slice of the weights; save through DeepSpeed's engine.")
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # a forward leaves the root's weights whole, but in the compute dtype

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import nn
+from transformers import Conv1D
 
 from ..replica import replica
 from ..wrappers import adapter_layers, base_model, is_adapter_layer, model_name, peeled, unwrapped
@@ -20,6 +21,11 @@ def check_mergeable(model: nn.Module) -> None:
         raise ValueError(
             f"{model_name(model)} is quantized in a format that cannot be turned back into 16 bits here; "
             "load it unquantized or with load_in_4bit=True."
+        )
+    if any(getattr(module, "source_cls", None) is Conv1D for module in base.modules()):
+        raise ValueError(
+            f"{model_name(model)}'s 4-bit layers hold transposed weights; "
+            "save the adapter, load it without load_in_4bit, and merge or export that."
         )
     if any(config.is_prompt_learning for config in getattr(unwrapped(model), "peft_config", {}).values()):
         raise ValueError("A learned prompt cannot be merged into the weights; use save_pretrained with merge=False.")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,6 +33,12 @@ def save(model: nn.Module, folder: str | os.PathLike[str], merge: bool) -> None:
             check_mergeable(model)
         if writes:
             check_kind(Path(folder), as_adapter)
+            if (
+                adapter_layers(model)
+                and base.name_or_path
+                and Path(folder).resolve() == Path(base.name_or_path).resolve()
+            ):
+                raise ValueError(f"folder={str(folder)!r} holds the base model that the adapter needs; pass another.")
     if len(set(_from_every_rank((as_adapter, as_quantized)))) > 1:
         raise ValueError("The ranks passed different values of merge; pass the same on every rank.")
 
@@ -105,8 +112,8 @@ def _write_model(base: Any, state: dict[str, Whole] | None, staging: Path) -> No
             config.tie_word_embeddings = False
     if plain.can_generate():
         plain.generation_config = _savable(plain.generation_config)
-    if getattr(plain, "_weight_conversions", None):  # saving reverses these, and bitsandbytes' has no reverse
-        plain._weight_conversions = [step for step in plain._weight_conversions if not _unpacks_4_bits(step)]
+    if getattr(plain, "_weight_conversions", None):  # saving reverses these
+        plain._weight_conversions = [step for step in plain._weight_conversions if _is_the_models_own(step)]
     if state is not None:
         for name in "hf_quantizer", "hf_device_map", "_hf_peft_config_loaded":
             vars(plain).pop(name, None)
@@ -118,8 +125,9 @@ def _write_model(base: Any, state: dict[str, Whole] | None, staging: Path) -> No
         plain.config.save_pretrained(staging)
 
 
-def _unpacks_4_bits(conversion: Any) -> bool:
-    return any("quant_state.bitsandbytes" in pattern for pattern in conversion.source_patterns)
+def _is_the_models_own(conversion: Any) -> bool:
+    """Not bitsandbytes' unpacking, which has no reverse, nor the renaming of an adapter that transformers loaded."""
+    return not any(re.search("quant_state.bitsandbytes|base_model|lora_", name) for name in conversion.source_patterns)
 
 
 def _savable(generation_config: Any) -> Any:

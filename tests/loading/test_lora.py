@@ -126,3 +126,31 @@ def test_a_deep_copy_is_independent():
     stir_adapter(twin.model)
     assert_matches(twin, with_same_adapter(tiny_model(), twin))
     assert_same_scores(actor, tiny_model())
+
+
+@pytest.mark.parametrize("settings", [{}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [5]}])
+def test_reference_is_refused_once_the_base_model_is_trained_too(settings):
+    actor = Actor(get_peft_model(tiny_model(), LoraConfig(**settings)))
+    stir_adapter(actor.model)
+    with actor.reference():
+        assert_same_scores(actor, tiny_model())
+    actor.model.get_decoder().norm.requires_grad_()
+    with pytest.raises(ValueError, match=r"norm\.weight is trained"), actor.reference():
+        pass
+
+
+def test_an_adapter_made_from_the_base_weights_resumes(tmp_path):
+    base = saved(tmp_path / "base")
+    model = stir_adapter(get_peft_model(stock(base), LoraConfig(task_type="CAUSAL_LM", init_lora_weights="pissa")))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_scores(Actor(tmp_path / "adapter", bf16=False), model.eval())
+    with pytest.raises(ValueError, match=r"init_lora_weights='pissa'.*stage 2"):
+        Actor(tmp_path / "adapter", ds_config={"zero_optimization": {"stage": 3}})
+
+
+def test_an_adapter_of_a_resized_model_says_how_to_load_it(tmp_path):
+    actor = Actor(saved(tmp_path / "base"), lora_rank=4)
+    actor.model.resize_token_embeddings(140, mean_resizing=False)
+    actor.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="resize it again"):
+        Actor(tmp_path / "adapter")

@@ -163,3 +163,11 @@ def test_smolvlm_scores_a_photograph_as_the_stock_model_does():
     got = Actor(name, param_dtype="fp32")(ids, torch.ones(1, 4), mask, **inputs)
     torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
     assert got[0, -1].exp() > 0.3  # only the image says "cat"
+
+
+def test_reentrant_checkpointing_is_refused_with_an_adapter_in_the_encoder():
+    options = {"lora_rank": 4, "target_modules": "all-linear"}
+    with pytest.raises(ValueError, match=r"use_reentrant=True.*visual encoder"):
+        Actor(tiny_vlm("qwen2_vl"), **options).gradient_checkpointing_enable({"use_reentrant": True})
+    frozen = Actor(tiny_vlm("qwen2_vl"), freeze_visual_encoder=True, **options)
+    frozen.gradient_checkpointing_enable({"use_reentrant": True})

@@ -16,7 +16,7 @@ from openrlhf_actor.weights import merge
 from ..loading.helpers import assert_same_scores, counting_fused_calls, stock
 from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import run_cases
-from .engines import ds_config, wrap
+from .engines import ds_config, optimizer, wrap
 from .training import Recipe, check_training, parameters, shared_checkpoint
 
 pytest.importorskip("deepspeed")
@@ -132,6 +132,24 @@ def check_failed_saves_raise_on_every_rank(folder):
     assert_same_scores(actor, stock(folder / "out"))
 
 
+def check_tensor_parallelism_is_right_or_refused(tied, folder):
+    import deepspeed
+
+    base, _ = shared_checkpoint(folder, Recipe(tied=tied), vocab_size=132)
+    actor, config = Actor(base, bf16=False), ds_config("zero1", tensor_parallel={"autotp_size": 2})
+    model = deepspeed.tp_model_init(model=actor.model, tp_size=2, dtype=torch.float32)
+    actor.model, *_ = deepspeed.initialize(model=model, optimizer=optimizer(model), config=config)
+    if len(model.lm_head.weight) < 132 and tied:
+        with pytest.raises(ValueError, match="66 of"):
+            scores(actor, *ragged_batch())
+        return
+    assert_same_scores(actor, stock(base))
+    generate = partial(actor.generate, torch.tensor([[5]]), max_new_tokens=1)
+    for call in actor.inference_weights, partial(actor.save_pretrained, folder / "out"), generate:
+        with pytest.raises(ValueError, match=r"[Tt]ensor.parallel"):
+            call()
+
+
 CASES = {
     **{
         f"{engine}, {name}": partial(check_training, engine, RECIPES[name])
@@ -144,6 +162,9 @@ CASES = {
     "auto values": check_auto_values_and_later_loads,
     "missing weight": check_a_missing_weight_raises,
     "failed saves": check_failed_saves_raise_on_every_rank,
+    # Last: DeepSpeed keeps its tensor-parallel groups for the rest of the process.
+    "tensor parallel": partial(check_tensor_parallelism_is_right_or_refused, False),
+    "tensor parallel, tied": partial(check_tensor_parallelism_is_right_or_refused, True),
 }
 
 

@@ -26,10 +26,10 @@ class Recipe:
     options: dict = field(default_factory=dict)
 
 
-def shared_checkpoint(folder, recipe):
+def shared_checkpoint(folder, recipe, **overrides):
     """Returns the base model's folder and the adapter's, if any."""
     if dist.get_rank() == 0:
-        saved(folder / "base", recipe.family, tie_word_embeddings=recipe.tied)
+        saved(folder / "base", recipe.family, tie_word_embeddings=recipe.tied, **overrides)
         if recipe.lora:
             config = LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=recipe.lora)
             stir_adapter(get_peft_model(stock(folder / "base"), config)).save_pretrained(folder / "start")

@@ -163,3 +163,25 @@ def test_bad_calls_are_refused(tmp_path):
         actor.inference_weights("bf16")
     with pytest.raises(RuntimeError, match=r"outside actor\.reference"), actor.reference():
         actor.inference_weights()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_an_adapter_that_transformers_loaded_merges_under_plain_names(family, tmp_path):
+    first = Actor(saved(tmp_path / "base", family), bf16=False, lora_rank=4, target_modules=["q_proj"])
+    stir_adapter(first.model)
+    first.save_pretrained(tmp_path / "adapter")
+    Actor(AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")).save_pretrained(tmp_path / "merged", merge=True)
+    assert_same_scores(first, stock(tmp_path / "merged"))
+
+
+def test_a_merge_does_not_replace_the_adapters_own_base(tmp_path):
+    with pytest.raises(ValueError, match="holds the base model"):
+        Actor(saved(tmp_path), lora_rank=4).save_pretrained(tmp_path, merge=True)
+
+
+def test_transposed_4_bit_weights_are_not_exported(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    actor = Actor(saved(tmp_path / "base", "gpt2", n_embd=64), load_in_4bit=True, lora_rank=4, device_map="cpu")
+    for export in actor.inference_weights, lambda: actor.save_pretrained(tmp_path / "merged", merge=True):
+        with pytest.raises(ValueError, match="without load_in_4bit"):
+            export()
