@@ -1,8 +1,8 @@
 """Replaces a checkpoint's files in one step, in a folder that may hold other files too.
 
 Several files cannot be renamed at once, but one link can. So each name in the folder first becomes a link to
-`.actor-saving/current/NAME`, where `current` is a link to a copy of the old files. One rename turns `current` to the new
-files, and then the links give way to the files themselves. At every moment the names read as one whole checkpoint.
+`.actor-saving/current/NAME`, where `current` is a link to a copy of the old files. One rename turns `current` to the
+new files, and then the links give way to the files themselves. At every moment the names read as one whole checkpoint.
 """
 
 import errno
