@@ -82,7 +82,7 @@ def fused(
         pair: Any = linear_logprobs(
             hidden[0],
             linear.weight,
-            labels.to(hidden.device),
+            labels,
             bias=linear.bias,
             temperature=temperature,
             logit_scale=post.scale,

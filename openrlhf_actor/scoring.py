@@ -65,7 +65,7 @@ def _score(
 ) -> tuple[Any, Tensor | None]:
     """The model's output and the rows' scores, by the cheapest way that the model allows."""
     device, layer = inputs["input_ids"].device, head.output_layer(model)
-    rows, labels = upload(layout.rows, device), upload(layout.labels, device)
+    rows, labels = upload(layout.rows, device), torch.from_numpy(layout.labels)
     if layer is None or post is None:
         output = model(**inputs)
         if not (call.log_probs or call.entropy):

@@ -1,9 +1,11 @@
 """Runs test cases on real processes over gloo. Start-up is slow, so one set of processes runs many cases."""
 
 import datetime
+import faulthandler
 import os
 import pickle
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -26,10 +28,14 @@ def _serve(rank, cases, ranks, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks, timeout=patience)
     report = dict.fromkeys(cases)
     for name, case in cases.items():
+        start = time.monotonic()
+        faulthandler.dump_traceback_later(40, repeat=True)  # shows where a case hangs
         try:
             torch.manual_seed(0)
             case()
         except BaseException:  # pytest's failures are not Exceptions
             report[name] = f"rank {rank}: {traceback.format_exc()}"
+        print(f"{name}, rank {rank}, {time.monotonic() - start:.1f} s: {report[name] or 'passed'}", flush=True)
+    faulthandler.cancel_dump_traceback_later()
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(report))
     dist.destroy_process_group()

@@ -14,6 +14,9 @@ from .plan import Options, Plan
 
 
 def builtin_kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
+    if options.sinks is None and not torch.is_grad_enabled():  # a small batch is bound by the host
+        args, kwargs = _arguments(q, plan, options)
+        return torch.ops.aten._flash_attention_forward.default(q, k, v, *args, False, **kwargs)[0]
     return _Flash.apply(q, k, v, options.sinks, plan, options._replace(sinks=None))
 
 

@@ -133,7 +133,13 @@ def _over_segments(
         raise CannotPack("its attention does not have one query and one key for each token")
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    q, k, v = (t.transpose(1, 2).flatten(0, 1).to(dtype) for t in (query, key, value))
-    q, k, v = (t if t.stride(2) == 1 else t.contiguous() for t in (q, k, v))
+    q, k, v = _by_token(query, dtype), _by_token(key, dtype), _by_token(value, dtype)
     window = mask.window if mask.window is not None and mask.window < mask.plan.longest_keys else None
-    return attend(q, k, v, mask.plan, options._replace(window=window)).contiguous().unflatten(0, (rows, length))
+    out = attend(q, k, v, mask.plan, options if window is None else options._replace(window=window)).contiguous()
+    return out.view(rows, length, *out.shape[1:])
+
+
+def _by_token(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """(B, H, L, D) to (B * L, H, D). It runs three times in a layer, so it calls no operator that it can spare."""
+    tokens = heads.transpose(1, 2).flatten(0, 1)
+    return tokens if tokens.dtype == dtype and tokens.stride(2) == 1 else tokens.to(dtype).contiguous()

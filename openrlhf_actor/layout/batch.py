@@ -39,8 +39,9 @@ class Batch:
     @property
     def columns(self) -> Indices:
         """Where each scored token's result goes, flat in (B, S - 1)."""
-        places = self.places[self.scored]
-        return places - places // self.shape[1] - 1
+        columns = self.places[self.scored]
+        columns -= columns // self.shape[1] + 1
+        return columns
 
     def digest(self) -> bytes:
         digest = hashlib.sha1(repr((self.shape, len(self.tokens), len(self.bounds))).encode(), usedforsecurity=False)
@@ -69,8 +70,9 @@ def read_batch(
     if check_token_ids("sequences", sequences).ndim != 2 or 0 in sequences.shape:
         raise ValueError(f"sequences has shape {tuple(sequences.shape)}; pass (batch, length), with neither size 0.")
     rows, width = sequences.shape
-    places = np.arange(rows * width)
-    if attention_mask is not None:
+    if attention_mask is None:
+        places = np.arange(rows * width)
+    else:
         if check_tensor("attention_mask", attention_mask).shape != sequences.shape:
             raise ValueError(
                 f"attention_mask has shape {tuple(attention_mask.shape)}; pass the shape of sequences, {(rows, width)}."
@@ -131,9 +133,13 @@ def _declared_bounds(declared: Sequence[int] | Tensor, places: Indices, rows: in
 
 
 def _check_limits(batch: Batch, limits: Limits) -> None:
-    for tokens, limit in (batch.tokens, limits.inputs), (batch.tokens[batch.scored], limits.labels):
-        bad = tokens[(tokens < 0) | (tokens >= (limit or np.iinfo(np.int64).max))]
-        if bad.size:
+    lowest, highest = batch.tokens.min(initial=0), batch.tokens.max(initial=0)
+    for which, limit in (slice(None), limits.inputs), (batch.scored, limits.labels):
+        end = limit or np.iinfo(np.int64).max
+        if lowest >= 0 and highest < end:
+            continue
+        tokens = batch.tokens[which]
+        if (bad := tokens[(tokens < 0) | (tokens >= end)]).size:
             raise ValueError(
                 f"sequences holds token id {bad[0]}, outside the model's vocabulary of {limit}; "
                 "use the model's own tokenizer, or mark that position as padding in attention_mask."

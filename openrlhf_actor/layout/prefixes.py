@@ -2,14 +2,23 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from .batch import Batch, Indices
+from .batch import Batch
 
 # Sharing copies keys in every layer. Below these savings that costs more than it spares.
 _LEAST_TOKENS = 128
 _LEAST_FRACTION = 0.05
+
+
+class Loan(NamedTuple):
+    """A sample's leading tokens, which are not computed, and the same tokens in another sample."""
+
+    sample: int
+    copy: slice  # of plain order
+    original: slice  # may itself be a copy, in an earlier loan
 
 
 def neighbours(batch: Batch) -> Iterator[tuple[int, int]]:
@@ -26,16 +35,14 @@ def neighbours(batch: Batch) -> Iterator[tuple[int, int]]:
         previous = samples[index]
 
 
-def find_owners(batch: Batch, share: bool | None) -> tuple[Indices, Indices]:
-    """For each token, the one that is computed in its stead; for each sample, how many leading tokens it borrows.
-
-    `share=None` shares when it pays.
-    """
-    owners, borrowed = np.arange(len(batch.tokens)), np.zeros_like(batch.lengths)
+def find_loans(batch: Batch, share: bool | None) -> list[Loan]:
+    """`share=None` shares when it pays."""
     walk = [] if share is False else list(neighbours(batch))
-    if share or sum(common for _, common in walk) >= max(_LEAST_TOKENS, _LEAST_FRACTION * len(owners)):
-        for (lender, _), (sample, common) in pairwise(walk):
-            source, target = batch.bounds[lender], batch.bounds[sample]
-            owners[target : target + common] = owners[source : source + common]
-            borrowed[sample] = common
-    return owners, borrowed
+    if not share and sum(common for _, common in walk) < max(_LEAST_TOKENS, _LEAST_FRACTION * len(batch.tokens)):
+        return []
+    first = batch.bounds.tolist()
+    return [
+        Loan(sample, slice(first[sample], first[sample] + common), slice(first[lender], first[lender] + common))
+        for (lender, _), (sample, common) in pairwise(walk)
+        if common
+    ]

@@ -5,6 +5,7 @@ import numpy as np
 from .batch import Indices, offsets
 
 _SPLITS = 512  # ways to divide a rank's tokens between the two ends that are tried
+_KEY_WORK = 768  # listing a key and returning its gradient takes as long as 384 pairs of a query and a key, on an H100
 
 
 def contiguous(starts: Indices, stops: Indices, ranks: int) -> Indices:
@@ -21,6 +22,21 @@ def zigzag(starts: Indices, stops: Indices, ranks: int) -> Indices:
     into an early and a late chunk for each rank. In a mixed batch most samples stay whole, which matters because
     a rank reads all of a piece's history however few queries the piece has.
     """
+    # Each cut adds a history to read, so the whole work is known only after dealing. The first deal ignores keys.
+    work, tries = _work(starts, stops, 0), []
+    for key_work in 0, _KEY_WORK, _KEY_WORK:
+        dealt = _deal(starts, stops, ranks, work.sum(), key_work)
+        work = np.bincount(dealt[:, 0], _work(dealt[:, 2], dealt[:, 3], _KEY_WORK), ranks).astype(np.int64)
+        tries.append((work.max(), dealt))
+    return min(tries, key=lambda tried: tried[0])[1]
+
+
+def _work(starts: Indices, stops: Indices, key_work: int) -> Indices:
+    """Twice each piece's pairs of a query and a key, and the cost of its keys."""
+    return (stops**2 - starts**2 + key_work * stops) * (starts < stops)
+
+
+def _deal(starts: Indices, stops: Indices, ranks: int, work: int, key_work: int) -> Indices:
     starts, stops, dealt = starts.copy(), stops.copy(), []
     for rank in range(ranks):
         order = np.flatnonzero(starts < stops)
@@ -28,10 +44,12 @@ def zigzag(starts: Indices, stops: Indices, ranks: int) -> Indices:
         lo, hi = starts[order], stops[order]
         total = int((hi - lo).sum())
         quota = -(-total // (ranks - rank))
-        front = quota if quota == total else _balanced_front(lo, hi, quota)
+        front = quota if quota == total else _balanced_front(lo, hi, quota, work / (ranks - rank), key_work)
         early, late = (_pieces(rank, order, lo, hi, *span) for span in [(0, front), (total - quota + front, total)])
         starts[early[:, 1]], stops[late[:, 1]] = early[:, 3], late[:, 2]
-        dealt += [early, late]
+        mine = np.concatenate([early, late])[::-1]  # the dearest first, so that short ones fill the kernel's last wave
+        work -= _work(mine[:, 2], mine[:, 3], key_work).sum()
+        dealt.append(mine)
     return np.concatenate(dealt)
 
 
@@ -42,14 +60,17 @@ def _pieces(rank: int, samples: Indices, starts: Indices, stops: Indices, first:
     return np.stack([np.full_like(samples, rank), samples, lo, hi], 1)[lo < hi]
 
 
-def _balanced_front(starts: Indices, stops: Indices, quota: int) -> int:
-    """How many of `quota` tokens to take from the front, the rest from the back, to get the mean work per token."""
-    tokens, work = offsets(stops - starts), offsets(stops**2 - starts**2)
+def _balanced_front(starts: Indices, stops: Indices, quota: int, share: float, key_work: int) -> int:
+    """How many of `quota` tokens to take from the front, the rest from the back, to get `share` of work."""
+    tokens, work = offsets(stops - starts), offsets(_work(starts, stops, key_work))
 
-    def work_before(count: Indices) -> Indices:
+    def cut(count: Indices) -> tuple[Indices, Indices]:
+        """The sample and the position that lie `count` tokens from the front."""
         at = np.minimum(np.searchsorted(tokens, count, side="right"), len(starts)) - 1
-        return work[at] + (starts[at] + count - tokens[at]) ** 2 - starts[at] ** 2
+        return at, starts[at] + count - tokens[at]
 
     front = np.arange(_SPLITS + 1) * quota // _SPLITS
-    taken = work_before(front) + work[-1] - work_before(tokens[-1] - quota + front)
-    return int(front[np.abs(taken - work[-1] * (quota / tokens[-1])).argmin()])
+    (early, end), (late, begin) = cut(front), cut(tokens[-1] - quota + front)
+    whole = work[early] + work[-1] - work[late + 1]
+    taken = whole + _work(starts[early], end, key_work) + _work(begin, stops[late], key_work)
+    return int(front[np.abs(taken - share).argmin()])

@@ -9,7 +9,7 @@ from ..arguments import check_count, check_positive
 from . import slabs
 from .backward import backward
 from .forward import forward
-from .operands import SKIP, check_floats, check_gathered, check_labels, check_range, in_range
+from .operands import SKIP, check_floats, check_gathered, check_labels, check_range, in_range, moved
 from .softmax import Form, LogProbs, unstack
 
 DEFAULT_SAVED_BYTES = 4 << 30
@@ -35,7 +35,8 @@ def linear_logprobs(
     Args:
         hidden: (..., H) in bf16, fp16 or fp32.
         weight: (V, H) in the same dtype, unless autocast is on.
-        labels: (...) token ids. A row labelled -100 is skipped and gives 0.
+        labels: (...) token ids. A row labelled -100 is skipped and gives 0. On the CPU, they are checked without
+            waiting for the GPU.
         max_saved_bytes: memory that forward may keep so that backward recomputes less.
     """
     form = Form(
@@ -54,10 +55,12 @@ def linear_logprobs(
     def score(rows: Tensor, ids: Tensor) -> Tensor:
         return _forward(rows, weight, bias, ids, form.temperature, form.scale, form.softcap, budget, trained)[0]
 
+    skips = not torch.compiler.is_compiling() and check_range(flat, len(weight))
+    flat = moved(flat, hidden.device)
     if torch.compiler.is_compiling():  # a graph's shapes cannot depend on the labels
         live = flat != SKIP
         scores = score(hidden.where(live[:, None], 0), in_range(flat, len(weight)).clamp(min=0)).where(live, 0)
-    elif check_range(flat, len(weight)):
+    elif skips:
         live = (flat != SKIP).nonzero()[:, 0]
         scores = score(hidden.index_select(0, live), flat[live])
         scores = scores.new_zeros(2, len(flat)).index_copy(1, live, scores)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..arguments import check_positive
 from .backend import backend_for
-from .operands import check_floats, check_labels, check_range
+from .operands import check_floats, check_labels, check_range, moved
 from .softmax import Form, LogProbs, Rows, gradient_terms, summarise, unstack
 
 
@@ -26,7 +26,7 @@ def logprobs_from_logits(
         raise ValueError(f"logits has shape {tuple(logits.shape)}; its last size is the vocabulary and cannot be 0.")
     # Two leading axes let `logits[:, :-1]` through without a copy.
     logits = logits.flatten(0, -3) if logits.ndim > 2 else logits[(None,) * (3 - logits.ndim)]
-    return unstack(_forward(logits, flat, temperature)[0], labels.shape, return_entropy)
+    return unstack(_forward(logits, moved(flat, logits.device), temperature)[0], labels.shape, return_entropy)
 
 
 @torch.library.custom_op("openrlhf_actor::logprobs_from_logits", mutates_args=())

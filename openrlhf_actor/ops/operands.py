@@ -28,9 +28,14 @@ def check_labels(labels: object, name: str, rows: Tensor) -> Tensor:
             f"labels has shape {tuple(ids.shape)} but {name} has {tuple(rows.shape)}; "
             f"pass one label for each row, shape {tuple(rows.shape[:-1])}."
         )
-    if ids.device != rows.device:
-        raise ValueError(f"labels is on {ids.device} but {name} is on {rows.device}; move them to one device.")
+    if ids.device != rows.device and not ids.is_cpu:
+        raise ValueError(f"labels is on {ids.device} but {name} is on {rows.device}; move it there, or to the CPU.")
     return ids.reshape(-1).long().contiguous()
+
+
+def moved(labels: Tensor, device: torch.device) -> Tensor:
+    """Does not wait for the device. The copy is not pinned, so the caller may overwrite `labels` at once."""
+    return labels if labels.device == device else labels.clone().to(device, non_blocking=True)
 
 
 def check_gathered(name: str, tensor: Tensor) -> None:
@@ -44,7 +49,7 @@ def check_gathered(name: str, tensor: Tensor) -> None:
 
 
 def check_range(labels: Tensor, vocabulary: int) -> bool:
-    """Raises on a label outside the vocabulary; says whether any is skipped. Waits for the device."""
+    """Raises on a label outside the vocabulary; says whether any is skipped. Waits for the labels' device."""
     if not labels.numel():
         return False
     low, high = torch.stack(labels.aminmax()).tolist()

@@ -1,14 +1,14 @@
 """Properties of the layout, for random batches, on every rank of a ring."""
 
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openrlhf_actor.layout import pack, pad, read_batch
+from openrlhf_actor.layout import pack, pad, read_batch, shards
 
 
 @st.composite
@@ -86,18 +86,36 @@ def test_each_token_is_computed_once_and_sees_exactly_its_history(tensors, share
     assert sum(len(layout.rows) for layout in layouts) <= len(set(layouts[0].results)) + ranks
 
 
+def dealt(lengths, ranks, key_work):
+    batch = read_batch(torch.zeros(1, sum(lengths), dtype=torch.long), packed_seq_lens=lengths)
+    with mock.patch.object(shards, "_KEY_WORK", key_work):
+        return [pack(batch, rank=rank, ranks=ranks) for rank in range(ranks)]
+
+
+def pairs(layout):
+    return ((layout.position_ids + 0.5) * layout.uses).sum()
+
+
+def slowest(layouts):
+    return max(pairs(layout) + shards._KEY_WORK / 2 * len(layout.segments.keys) for layout in layouts)
+
+
 @given(st.lists(st.integers(500, 30_000), min_size=1, max_size=12), st.sampled_from([2, 3, 8]))
 def test_zigzag_evens_out_tokens_and_work(lengths, ranks):
-    batch = read_batch(torch.zeros(1, sum(lengths), dtype=torch.long), packed_seq_lens=lengths)
-    layouts = [pack(batch, rank=rank, ranks=ranks) for rank in range(ranks)]
-    tokens = [layout.uses.sum() for layout in layouts]
-    work = [((layout.position_ids + 1) * layout.uses).sum() for layout in layouts]
-    assert max(tokens) - min(tokens) <= 1
-    assert max(work) < 1.05 * np.mean(work)
+    by_pairs, by_time = dealt(lengths, ranks, 0), dealt(lengths, ranks, shards._KEY_WORK)
+    for layouts in by_pairs, by_time:
+        assert np.ptp([layout.uses.sum() for layout in layouts]) <= 1
+    assert max(map(pairs, by_pairs)) < 1.05 * np.mean(list(map(pairs, by_pairs)))
+    assert slowest(by_time) <= slowest(by_pairs) + shards._KEY_WORK / 2  # a filler is one more key
 
 
-@pytest.mark.parametrize("rank", range(4))
-def test_one_sample_gives_each_rank_an_early_and_a_late_chunk(rank):
-    layout = pack(read_batch(torch.zeros(1, 4096, dtype=torch.long)), rank=rank, ranks=4)
+def test_a_rank_that_reads_more_keys_gets_fewer_pairs():
+    lengths = [32_768, 16_384, 12_000, 9000, 7000, 5000, 4096, 3000, 2500, 2048, 1500, 1000]
+    assert slowest(dealt(lengths, 8, shards._KEY_WORK)) < 0.99 * slowest(dealt(lengths, 8, 0))
+
+
+def test_one_sample_gives_each_rank_a_late_and_an_early_chunk():
     chunks = np.arange(4096).reshape(8, 512)
-    assert np.array_equal(layout.position_ids[layout.uses == 1], chunks[[rank, 7 - rank]].reshape(-1))
+    for rank, layout in enumerate(dealt([4096], 4, 0)):
+        order = [7 - rank, rank] if rank < 3 else [3, 4]  # the last rank's two chunks meet
+        assert np.array_equal(layout.position_ids[layout.uses == 1], chunks[order].reshape(-1))

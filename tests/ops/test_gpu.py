@@ -1,5 +1,7 @@
 """The head at real sizes."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -68,6 +70,16 @@ def test_more_than_two_to_the_31_existing_logits():
     want.sum().backward()
     torch.testing.assert_close(got[:, -200:].double(), want, atol=NATS, rtol=0)
     assert relative_error(logits.grad[-200:], exact.grad) < RELATIVE[torch.bfloat16]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_labels_may_stay_on_the_cpu(fused):
+    hidden, weight, labels = draw(100, 64, 1000, torch.bfloat16, "cuda")
+    labels[::7] = -100
+    operator = partial(linear_logprobs, hidden, weight) if fused else partial(logprobs_from_logits, hidden @ weight.T)
+    assert torch.equal(operator(labels.cpu()).log_probs, operator(labels).log_probs)
+    with pytest.raises(ValueError, match="labels holds 1000"):
+        operator(torch.full((100,), 1000))
 
 
 @pytest.mark.parametrize("trained", [False, True])

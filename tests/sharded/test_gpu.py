@@ -1,4 +1,4 @@
-"""ZeRO-3 and FSDP 1 on two ranks that share one GPU."""
+"""ZeRO-3 and FSDP 1 on one GPU: with one rank, and with two that share it."""
 
 from functools import partial
 
@@ -19,9 +19,11 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    return run_cases({name: partial(case, tmp_path_factory.mktemp("gpu"), "cuda") for name, case in CASES.items()}, 2)
+@pytest.fixture(scope="module", params=[1, 2], ids=["alone", "shared"])
+def reports(request, tmp_path_factory):
+    names = {item.callspec.params["case"] for item in request.session.items if item.path == request.path}
+    cases = {name: partial(CASES[name], tmp_path_factory.mktemp("gpu"), "cuda") for name in CASES if name in names}
+    return run_cases(cases, request.param)
 
 
 @pytest.mark.gpu

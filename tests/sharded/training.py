@@ -1,4 +1,4 @@
-"""Three optimizer steps on two ranks, against the stock model in float64 in one process."""
+"""Three optimizer steps on one or two ranks, against the stock model in float64 in one process."""
 
 from dataclasses import dataclass, field
 
@@ -60,11 +60,11 @@ def stock_aux_loss(model, sequences, mask):
 
 def step_in_one_process(model, steps, recipe, step):
     """Returns each rank's scores."""
-    results = []
-    for rank in range(2):
+    results, ranks = [], dist.get_world_size()
+    for rank in range(ranks):
         sequences, actions, mask = batch(recipe, step, rank, "cpu")
         results.append(one_at_a_time(model, sequences, mask, 0.7) * actions)
-        (loss_of(results[-1], stock_aux_loss(model, sequences, mask)) / 2).backward()
+        (loss_of(results[-1], stock_aux_loss(model, sequences, mask)) / ranks).backward()
     steps.step()
     steps.zero_grad()
     return results
