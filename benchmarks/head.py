@@ -107,7 +107,7 @@ def measure(heads: dict[str, Head], tokens: int, width: int, vocabulary: int, ro
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[16_384, 1024, 163_840])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=RESULTS / "head.json")
     args = parser.parse_args()
     everyone, rows = ours() | peers(), []

@@ -54,7 +54,7 @@ def main() -> None:
     for name, actor in {"OpenRLHF": Baseline(model), "default": ours(model)}.items():
         rows.append({"actor": name} | longest(actor))
         print(*rows[-1].values(), flush=True)
-    record(args.out, rows, PACKAGES, stride=STRIDE)
+        record(args.out, rows, PACKAGES, stride=STRIDE)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def measure(name: str, rounds: int) -> list[dict[str, Any]]:
         times = milliseconds(cases, *effort)
         for key, case in cases.items():
             row = {"model": name, "workload": load, "actor": key[0], "case": key[1], "ms": times[key]}
-            profiled = features is not None and key in [("OpenRLHF", "train"), ("default", "train")]
+            profiled = features is not None and key[0] in ("OpenRLHF", "default")
             rows.append(row | {"gib": memory[key]} | ({"busy_ms": busy_milliseconds(case)} if profiled else {}))
             print(*rows[-1].values(), flush=True)
     return rows
@@ -72,7 +72,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=RESULTS / "step.json")
     args = parser.parse_args()
-    record(args.out, [row for name in args.models for row in measure(name, args.rounds)], PACKAGES, rounds=args.rounds)
+    rows = []
+    for name in args.models:
+        rows += measure(name, args.rounds)
+        record(args.out, rows, PACKAGES, rounds=args.rounds)  # a later model may not fit a smaller card
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def test_two_checkpointed_forwards_before_one_backward(options, reentrant, devic
     assert gradient_error(gradients(ours, got), gradients(stock, want)) < 1e-4
     assert len(runs) == 2
     actor.gradient_checkpointing_disable()
-    assert not ours.is_gradient_checkpointing
+    assert not any(vars(module).get("gradient_checkpointing") for module in ours.modules())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
