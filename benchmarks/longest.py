@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # or fragmentation decides; read once, by PyTorch
+
 import torch
 from torch import nn
 
@@ -49,7 +51,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "longest.json")
     args = parser.parse_args()
-    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"  # or fragmentation decides
     model, rows = llama_8b(quantized=False), []
     for name, actor in {"OpenRLHF": Baseline(model), "default": ours(model)}.items():
         rows.append({"actor": name} | longest(actor))
