@@ -21,12 +21,14 @@ def ds_config(engine, **sections):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for 40 s
-    buckets = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 10_000)
+    tuning = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 10_000)
+    if torch.cuda.is_available():  # DeepSpeed's reduce-scatter loses CUDA gradients over gloo; see docs/distributed.md
+        tuning["reduce_scatter"] = False
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
-        "zero_optimization": {"stage": int(engine[-1]), "stage3_param_persistence_threshold": 0, **buckets},
+        "zero_optimization": {"stage": int(engine[-1]), "stage3_param_persistence_threshold": 0, **tuning},
         **sections,
     }
 
