@@ -103,8 +103,7 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             )
         if logits.dtype == torch.float64:
             raise TypeError(f"{model_name(model)} computes in float64; cast it to float32, bfloat16 or float16.")
-        coarse = torch.is_autocast_enabled(device.type) or any(p.element_size() < 4 for p in model.parameters())
-        tolerance = 0.1 if coarse or logits.element_size() < 4 else 2e-4
+        tolerance = 0.1 if is_coarse(model, logits, device) else 2e-4
         if segmented:
             _check_packing(run, configs(model), ids, logits, tolerance)
         if _differ(logits[0, : _TOKENS // 2], logits[1, : _TOKENS // 2], tolerance):
@@ -125,6 +124,11 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             has_aux_loss=isinstance(aux_loss, Tensor),
             top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
         )
+
+
+def is_coarse(model: nn.Module, logits: Tensor, device: torch.device) -> bool:
+    """Whether anything on the way to `logits` rounds to fewer than 32 bits."""
+    return torch.is_autocast_enabled(device.type) or any(t.element_size() < 4 for t in (logits, *model.parameters()))
 
 
 def _check_device(model: nn.Module, device: torch.device) -> None:
@@ -182,15 +186,14 @@ def _check_packing(run: Callable[..., Any], configs: list[Any], ids: Tensor, log
 
 def _post_head(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) -> PostHead | None:
     """Puts known values in the place of the output layer's result, and fits what comes out of the model."""
-    if layer is None:
+    if layer is None or (width := getattr(layer, "out_features", None)) is None:
         return None
-    width = getattr(layer, "out_features", None)
     seen: list[bool] = []
     known: list[Tensor] = []
 
     def inject(*args: Tensor) -> Tensor:
         ladder = torch.logspace(-3, 4, 29, device=args[0].device, dtype=torch.float32)
-        steps = torch.arange(ids.numel() * (width or 0), device=args[0].device).view(*ids.shape, -1)
+        steps = torch.arange(ids.numel() * width, device=args[0].device).view(*ids.shape, -1)
         known.append(torch.cat([ladder, -ladder])[steps % 58])
         seen.append(len(args) == 1 and args[0].shape[:-1] == ids.shape)
         return known[-1].clone()
@@ -199,8 +202,6 @@ def _post_head(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) ->
         seen.append(same_values(out, known[-1]))
         return out
 
-    if width is None:
-        return None
     try:
         with replaced(layer, inject, compare):
             logits = run(ids)["logits"]

@@ -61,15 +61,22 @@ def peeled(module: nn.Module) -> nn.Module:
     return module
 
 
+def is_partitioned(model: nn.Module) -> bool:
+    """By ZeRO-3."""
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def _under_fsdp1(model: nn.Module) -> bool:
+    return any(without_fsdp(module) is not module for module in model.modules())
+
+
 def under_fsdp(model: nn.Module) -> bool:
-    return any(isinstance(module, FSDPModule) or without_fsdp(module) is not module for module in model.modules())
+    return _under_fsdp1(model) or any(isinstance(module, FSDPModule) for module in model.modules())
 
 
 def needs_wrapper(model: nn.Module) -> bool:
-    """Whether weights are whole only during a call of `model` itself, as under ZeRO-3 and FSDP 1."""
-    return any(hasattr(p, "ds_id") for p in model.parameters()) or any(
-        without_fsdp(module) is not module for module in model.modules()
-    )
+    """Whether weights are whole only during a call of `model` itself."""
+    return is_partitioned(model) or _under_fsdp1(model)
 
 
 def is_tensor_parallel(module: nn.Module) -> bool:

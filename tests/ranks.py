@@ -7,10 +7,26 @@ import pickle
 import tempfile
 import time
 import traceback
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+
+
+def selected(cases, request):
+    """Those that the module's tests take as `case`, so that -k runs only what it selects."""
+    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
+    return {name: cases[name] for name in names}
+
+
+def run_in_folders(cases, ranks, tmp_path_factory, **environment):
+    """As `run_cases`, and each case gets a folder of its own."""
+    with mock.patch.dict(os.environ, environment):
+        return run_cases({name: partial(case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}, ranks)
 
 
 def run_cases(cases, ranks):

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import attention
 from ..reference import LEAVE_THE_BASE_ALONE
-from ..wrappers import base_model, under_fsdp, unwrapped
+from ..wrappers import base_model, is_partitioned, under_fsdp, unwrapped
 from . import liger, zero
 from .checkpoint import Checkpoint
 from .options import LoadOptions
@@ -96,7 +96,7 @@ def when_built(model: nn.Module, options: LoadOptions) -> Iterator[Exception]:
         "load_in_4bit=True": options.load_in_4bit and not getattr(base_model(model), "is_loaded_in_4bit", False),
         f"device_map={options.device_map!r}": options.device_map is not None,
         f"model_kwargs with {list(options.model_kwargs or {})}": options.model_kwargs,
-        "ds_config with ZeRO stage 3": options.zero_stage == 3 and not zero.is_partitioned(model),
+        "ds_config with ZeRO stage 3": options.zero_stage == 3 and not is_partitioned(model),
         options.dtype_option: options.param_dtype and base_model(model).dtype != options.dtype,
     }
     for option, given in loading_only.items():

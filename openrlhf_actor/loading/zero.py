@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.integrations import deepspeed as integration
 
 _PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
@@ -16,10 +16,6 @@ def precision(ds_config: Mapping[str, Any] | None) -> torch.dtype | None:
     """The 16-bit type that the configuration turns on, if any."""
     sections = _without_auto(ds_config or {})
     return next((dtype for key, dtype in _PRECISIONS.items() if sections.get(key, {}).get("enabled")), None)
-
-
-def is_partitioned(model: nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from ..probe import Profile
+from ..probe import Profile, is_coarse
 from ..wrappers import base_model, is_tensor_parallel, model_name
 from .decoding import decode
 from .steps import Step
@@ -25,8 +25,7 @@ def ignores_padding(profile: Profile, step: Step, device: torch.device) -> bool:
     mask[0, :_PADDING] = False
 
     plain = step(input_ids=ids[:1, _PADDING:], use_cache=False)["logits"]
-    coarse = plain.element_size() < 4 or any(p.element_size() < 4 for p in profile.model.parameters())
-    tolerance = 0.15 if coarse or torch.is_autocast_enabled(device.type) else 0.01  # TF32 is within the second
+    tolerance = 0.15 if is_coarse(profile.model, plain, device) else 0.01  # TF32 is within the second
 
     def agrees(start: int) -> bool:
         got = _forced_logits(profile, step, ids[:, start:], mask[:, start:])

@@ -1,6 +1,5 @@
 """Runs OpenRLHF's own code in a test's process, with either Actor."""
 
-import os
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -11,18 +10,16 @@ import torch
 
 from openrlhf_actor.integrations import drop_in, patch_openrlhf
 
-from ..ranks import run_cases
+from ..ranks import run_in_folders
 from . import stand_ins
 
 
 def run_offline(cases, ranks, tmp_path_factory, **environment):
-    """Each case gets a folder of its own."""
     cache = str(tmp_path_factory.mktemp("cache"))
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": cache, "TQDM_DISABLE": "1"}
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}  # DeepSpeed turns to MPI without one, but never dials it
-    with mock.patch.dict(os.environ, offline | address, **environment):
-        started = {name: partial(_run, case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}
-        return run_cases(started, ranks)
+    started = {name: partial(_run, case) for name, case in cases.items()}
+    return run_in_folders(started, ranks, tmp_path_factory, **offline | address | environment)
 
 
 def _run(case, folder):

@@ -2,14 +2,14 @@
 
 import pytest
 
+from ..ranks import selected
 from .harness import run_offline
 from .test_openrlhf import TRAINERS
 
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
-    return run_offline({name: TRAINERS[name] for name in names}, 1, tmp_path_factory)
+    return run_offline(selected(TRAINERS, request), 1, tmp_path_factory)
 
 
 @pytest.mark.gpu

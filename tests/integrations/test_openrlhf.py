@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from ..ranks import ON_THE_CPU, selected
 from .calls import check_calls, check_patch
 from .harness import run_offline
 from .trainers import check_ppo, check_script
@@ -28,9 +29,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
-    cases = {name: CASES[name] for name in names}
-    return run_offline(cases, 2, tmp_path_factory, CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+    return run_offline(selected(CASES, request), 2, tmp_path_factory, **ON_THE_CPU)
 
 
 @pytest.mark.xdist_group("openrlhf")

@@ -4,7 +4,6 @@ import json
 import runpy
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from openrlhf_actor import Actor
 
 from ..loading.helpers import stock
 from ..oracle import one_at_a_time
-from ..ranks import run_cases
+from ..ranks import ON_THE_CPU, run_in_folders, selected
 from ..sharded.engines import ds_config, wrap
 from ..sharded.training import Recipe, shared_checkpoint
 from .chat import save_chat_model
@@ -113,9 +112,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
-    with mock.patch.dict("os.environ", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu"):
-        return run_cases({name: partial(CASES[name], tmp_path_factory.mktemp("case")) for name in names}, 2)
+    return run_in_folders(selected(CASES, request), 2, tmp_path_factory, **ON_THE_CPU)
 
 
 @pytest.mark.xdist_group("rollout")

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from ..ranks import run_cases
+from ..ranks import run_in_folders, selected
 from .test_two_ranks import PACKED, RECIPES, check_bf16
 from .training import Recipe, check_training
 
@@ -21,9 +21,8 @@ CASES = {
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["alone", "shared"])
 def reports(request, tmp_path_factory):
-    names = {item.callspec.params["case"] for item in request.session.items if item.path == request.path}
-    cases = {name: partial(CASES[name], tmp_path_factory.mktemp("gpu"), "cuda") for name in CASES if name in names}
-    return run_cases(cases, request.param)
+    cases = {name: partial(case, device="cuda") for name, case in selected(CASES, request).items()}
+    return run_in_folders(cases, request.param, tmp_path_factory)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from openrlhf_actor.weights import merge
 
 from ..loading.helpers import assert_same_scores, counting_fused_calls, stock
 from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
-from ..ranks import run_cases
+from ..ranks import ON_THE_CPU, run_in_folders, selected
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, check_training, parameters, shared_checkpoint
 
@@ -170,10 +170,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    here = [item for item in request.session.items if item.path == request.path]
-    names = [item.callspec.params["case"] for item in here]  # so that -k runs only what it selects
-    with mock.patch.dict("os.environ", CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu"):
-        return run_cases({name: partial(CASES[name], tmp_path_factory.mktemp("case")) for name in names}, 2)
+    return run_in_folders(selected(CASES, request), 2, tmp_path_factory, **ON_THE_CPU)
 
 
 @pytest.mark.xdist_group("sharded")
