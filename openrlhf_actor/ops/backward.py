@@ -23,38 +23,32 @@ class Gradients(NamedTuple):
 
 def backward(problem: Problem, saved: Saved, upstream: Tensor, wanted: list[bool]) -> Gradients:
     """Gradients of hidden, weight and bias. `saved` is only read, so this can run twice."""
-    hidden, rows = problem.hidden, Rows(*saved.rows)
-    terms = gradient_terms(rows, problem.form, upstream)
-    used = upstream != 0  # entropy that is only logged arrives as zeros, and so does a clipped token
-    in_loss = used.any(0)
-    count, tilted = torch.stack([in_loss, used[1]]).sum(1).tolist()
-    if saved.pulled.numel() and not tilted:
-        return Gradients(backend_for(hidden).scale_rows(saved.pulled, terms[0], hidden.dtype), None, None)
+    hidden, rows, form = problem.hidden, Rows(*saved.rows), problem.form
+    # Entropy that is only logged arrives as zeros, and so does a clipped token.
+    if saved.pulled.numel():  # queued before the host waits for the answer
+        pulled = backend_for(hidden).scale_rows(saved.pulled, gradient_terms(rows, form, upstream)[0], hidden.dtype)
+        if not upstream[1].any():
+            return Gradients(pulled, None, None)
+        del pulled
+    in_loss = upstream.any(0)
+    count, tilted = torch.stack([in_loss, upstream[1].bool()]).sum(1).tolist()
 
     # Under a softcap, what was kept is E * (1 - z**2), which does not give d back.
-    kept = saved.kept[:, : 0 if tilted and problem.form.softcap is not None else len(problem.weight)]
+    kept = saved.kept[:, : 0 if tilted and form.softcap is not None else len(problem.weight)]
     if count <= _SPARSE * len(hidden):
         index = in_loss.argsort(descending=True, stable=True)[: max(1, count)]
-        few = problem.only(index)
+        few, few_rows = problem.only(index), Rows(*saved.rows[:, index])
         grads = _new_gradients(few, wanted, zeroed=True)
-        _by_slab(few, Rows(*saved.rows[:, index]), terms[:, index], kept, index, grads)
+        _by_slab(few, few_rows, gradient_terms(few_rows, form, upstream[:, index]), kept, index, grads)
         if grads.hidden is None:
             return grads
         return grads._replace(
             hidden=hidden.new_zeros(hidden.shape).index_copy_(0, index, grads.hidden.to(hidden.dtype))
         )
-
-    direct = kept.numel() > 0 and not tilted
-    grads = _new_gradients(problem, wanted, zeroed=not direct)
-    if not direct:
-        _by_slab(problem, rows, terms, kept, torch.arange(len(hidden), device=hidden.device), grads)
-        return grads
-    _from_kept(problem, kept, terms[0], grads)
-    if grads.hidden is not None and kept.shape[1] == len(problem.weight):
-        return grads._replace(hidden=backend_for(hidden).scale_rows(grads.hidden, terms[0], hidden.dtype))
-    if grads.hidden is not None:
-        grads.hidden.mul_(terms[0, :, None])
-    _by_slab(problem, rows, terms, kept, None, grads)
+    if kept.numel() and not tilted:
+        return _from_kept(problem, rows, kept, upstream, _new_gradients(problem, wanted, zeroed=False))
+    grads, index = _new_gradients(problem, wanted, zeroed=True), torch.arange(len(hidden), device=hidden.device)
+    _by_slab(problem, rows, gradient_terms(rows, form, upstream), kept, index, grads)
     return grads
 
 
@@ -67,16 +61,23 @@ def _new_gradients(problem: Problem, wanted: list[bool], zeroed: bool) -> Gradie
     )
 
 
-def _from_kept(problem: Problem, kept: Tensor, base: Tensor, grads: Gradients) -> None:
-    """The logits' gradient is `base * kept`, row by row. `grads.hidden` is left without that factor."""
-    columns = slice(0, kept.shape[1])
-    if grads.hidden is not None:
+def _from_kept(problem: Problem, rows: Rows, kept: Tensor, upstream: Tensor, grads: Gradients) -> Gradients:
+    """Without a tilt, the logits' gradient is `base * kept`, row by row. Columns past `kept` are recomputed."""
+    backend, columns = backend_for(kept), slice(0, kept.shape[1])
+    if grads.hidden is not None:  # first, because the device is idle and this needs no terms
         product(grads.hidden, kept, problem.weight[columns], add=False)
+    terms = gradient_terms(rows, problem.form, upstream)
+    base = terms[0]
     if grads.weight is not None:
-        scaled = backend_for(kept).scale_rows(problem.hidden, base, kept.dtype)
-        product(grads.weight[columns], kept.T, scaled, add=False)
+        product(grads.weight[columns], kept.T, backend.scale_rows(problem.hidden, base, kept.dtype), add=False)
     if grads.bias is not None:
         product(grads.bias[None, columns], base[None].to(kept.dtype), kept, add=False)
+    if grads.hidden is not None:
+        if columns.stop == len(problem.weight):
+            return grads._replace(hidden=backend.scale_rows(grads.hidden, base, kept.dtype))
+        grads.hidden.mul_(base[:, None])
+    _by_slab(problem, rows, terms, kept, None, grads)
+    return grads
 
 
 def _by_slab(problem: Problem, rows: Rows, terms: Tensor, kept: Tensor, index: Tensor | None, grads: Gradients) -> None:
