@@ -21,22 +21,26 @@ class Gradients(NamedTuple):
     bias: Tensor | None  # fp32
 
 
-def backward(problem: Problem, saved: Saved, upstream: Tensor, wanted: list[bool]) -> Gradients:
+def backward(
+    problem: Problem, saved: Saved, by_log_prob: Tensor, by_entropy: Tensor | None, wanted: list[bool]
+) -> Gradients:
     """Gradients of hidden, weight and bias. `saved` is only read, so this can run twice."""
     hidden, rows, form = problem.hidden, Rows(*saved.rows), problem.form
-    # Entropy that is only logged arrives as zeros, and so does a clipped token.
+    # Entropy that is only logged may arrive as zeros, and a clipped token does.
+    upstream = torch.stack([by_log_prob, torch.zeros_like(by_log_prob) if by_entropy is None else by_entropy])
     if saved.pulled.numel():  # queued before the host waits for the answer
         pulled = backend_for(hidden).scale_rows(saved.pulled, gradient_terms(rows, form, upstream)[0], hidden.dtype)
-        if not upstream[1].any():
+        if by_entropy is None or not by_entropy.any():
             return Gradients(pulled, None, None)
         del pulled
-    in_loss = upstream.any(0)
-    count, tilted = torch.stack([in_loss, upstream[1].bool()]).sum(1).tolist()
+    count, tilted = upstream.count_nonzero(1).tolist()
+    if tilted:
+        count = int(upstream.any(0).sum())
 
     # Under a softcap, what was kept is E * (1 - z**2), which does not give d back.
     kept = saved.kept[:, : 0 if tilted and form.softcap is not None else len(problem.weight)]
     if count <= _SPARSE * len(hidden):
-        index = in_loss.argsort(descending=True, stable=True)[: max(1, count)]
+        index = upstream.any(0).argsort(descending=True, stable=True)[: max(1, count)]
         few, few_rows = problem.only(index), Rows(*saved.rows[:, index])
         grads = _new_gradients(few, wanted, zeroed=True)
         _by_slab(few, few_rows, gradient_terms(few_rows, form, upstream[:, index]), kept, index, grads)

@@ -14,8 +14,8 @@ from .softmax import Rows, summarise
 _LARGEST_SUM = 2.0**64
 
 
-def forward(problem: Problem, saved: Saved) -> Tensor:
-    """Fills `saved` and returns the (2, N) scores. A label's own score is its row's shift, unless that overflows."""
+def forward(problem: Problem, saved: Saved) -> tuple[Tensor, Tensor]:
+    """Fills `saved` and returns log-probs and entropy. A row's shift is its label's score, unless that overflows."""
     backend, rows = backend_for(problem.hidden), Rows(*saved.rows)
     saved.rows[:2] = backend.label_scores(problem.hidden, problem.weight, problem.bias, problem.labels, problem.form)
     largest = _sweep(problem, saved)

@@ -1,5 +1,6 @@
 """`linear_logprobs`: its arguments, and its registration with autograd and torch.compile."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from . import slabs
 from .backward import backward
 from .forward import forward
 from .operands import SKIP, check_floats, check_gathered, check_labels, check_range, in_range, moved
-from .softmax import Form, LogProbs, unstack
+from .softmax import Form, LogProbs, shaped
 
 DEFAULT_SAVED_BYTES = 4 << 30
 
@@ -52,21 +53,22 @@ def linear_logprobs(
     if not (torch.is_grad_enabled() and (trained or hidden.requires_grad)):
         budget = 0
 
-    def score(rows: Tensor, ids: Tensor) -> Tensor:
-        return _forward(rows, weight, bias, ids, form.temperature, form.scale, form.softcap, budget, trained)[0]
+    def score(rows: Tensor, ids: Tensor) -> Sequence[Tensor]:
+        return _forward(rows, weight, bias, ids, form.temperature, form.scale, form.softcap, budget, trained)[:2]
 
     skips = not torch.compiler.is_compiling() and check_range(flat, len(weight))
     flat = moved(flat, hidden.device)
     if torch.compiler.is_compiling():  # a graph's shapes cannot depend on the labels
         live = flat != SKIP
-        scores = score(hidden.where(live[:, None], 0), in_range(flat, len(weight)).clamp(min=0)).where(live, 0)
+        scores = score(hidden.where(live[:, None], 0), in_range(flat, len(weight)).clamp(min=0))
+        scores = [values.where(live, 0) for values in scores]
     elif skips:
         live = (flat != SKIP).nonzero()[:, 0]
         scores = score(hidden.index_select(0, live), flat[live])
-        scores = scores.new_zeros(2, len(flat)).index_copy(1, live, scores)
+        scores = [values.new_zeros(len(flat)).index_copy(0, live, values) for values in scores]
     else:
         scores = score(hidden, flat)
-    return unstack(scores, labels.shape, return_entropy)
+    return shaped(scores, labels.shape, return_entropy)
 
 
 def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -101,20 +103,20 @@ def _forward(
     softcap: float | None,
     budget: int,
     trained: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     form = Form(temperature, scale, softcap)
     saved = slabs.allocate(hidden, len(weight), budget, trained)
     if not len(hidden):
-        return saved[0].new_empty(2, 0), *saved
+        return saved[0].new_empty(0), saved[0].new_empty(0), *saved
     with torch.autocast(hidden.device.type, enabled=False):
-        return forward(slabs.Problem(hidden, weight, bias, labels, form, budget), slabs.view(*saved)), *saved
+        return *forward(slabs.Problem(hidden, weight, bias, labels, form, budget), slabs.view(*saved)), *saved
 
 
 @_forward.register_fake
 def _(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     *_, budget, trained = rest
-    scores = hidden.new_empty(2, hidden.shape[0], dtype=torch.float32)
-    return scores, *slabs.allocate(hidden, weight.shape[0], budget, trained)
+    log_probs = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
+    return log_probs, torch.empty_like(log_probs), *slabs.allocate(hidden, weight.shape[0], budget, trained)
 
 
 @torch.library.custom_op("openrlhf_actor::linear_logprobs_backward", mutates_args=())
@@ -124,7 +126,8 @@ def _backward(
     bias: Tensor | None,
     labels: Tensor,
     saved: list[Tensor],
-    upstream: Tensor,
+    by_log_prob: Tensor,
+    by_entropy: Tensor | None,
     temperature: float,
     scale: float,
     softcap: float | None,
@@ -136,7 +139,7 @@ def _backward(
         return [tensor.new_zeros(tensor.shape) for tensor in inputs]
     problem = slabs.Problem(hidden, weight, bias, labels, Form(temperature, scale, softcap))
     with torch.autocast(hidden.device.type, enabled=False):
-        grads = backward(problem, slabs.view(*saved), upstream, wanted)
+        grads = backward(problem, slabs.view(*saved), by_log_prob, by_entropy, wanted)
     return [grad.to(tensor.dtype) for grad, tensor in zip(_chosen(grads, wanted), inputs, strict=True)]
 
 
@@ -150,18 +153,20 @@ def _chosen(tensors: tuple[Tensor | None, ...], wanted: list[bool]) -> list[Tens
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:4], *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
     ctx.form = inputs[4:7]
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if upstream is None:
-        return (None,) * 9
+def _differentiate(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None, *_: None) -> tuple[Any, ...]:
+    if by_log_prob is None:
+        if by_entropy is None:
+            return (None,) * 9
+        by_log_prob = torch.zeros_like(by_entropy)
     hidden, weight, bias, labels, *saved = ctx.saved_tensors
     wanted = list(ctx.needs_input_grad[:3])
-    grads = iter(_backward(hidden, weight, bias, labels, saved, upstream, *ctx.form, wanted))
+    grads = iter(_backward(hidden, weight, bias, labels, saved, by_log_prob, by_entropy, *ctx.form, wanted))
     return *(next(grads) if want else None for want in wanted), *(None,) * 6
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..arguments import check_positive
 from .backend import backend_for
 from .operands import check_floats, check_labels, check_range, moved
-from .softmax import Form, LogProbs, Rows, gradient_terms, summarise, unstack
+from .softmax import Form, LogProbs, Rows, gradient_terms, shaped, summarise
 
 
 def logprobs_from_logits(
@@ -26,20 +26,20 @@ def logprobs_from_logits(
         raise ValueError(f"logits has shape {tuple(logits.shape)}; its last size is the vocabulary and cannot be 0.")
     # Two leading axes let `logits[:, :-1]` through without a copy.
     logits = logits.flatten(0, -3) if logits.ndim > 2 else logits[(None,) * (3 - logits.ndim)]
-    return unstack(_forward(logits, moved(flat, logits.device), temperature)[0], labels.shape, return_entropy)
+    return shaped(_forward(logits, moved(flat, logits.device), temperature)[:2], labels.shape, return_entropy)
 
 
 @torch.library.custom_op("openrlhf_actor::logprobs_from_logits", mutates_args=())
-def _forward(logits: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _forward(logits: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
     check_range(labels, logits.shape[-1])
     form = Form(temperature)
     rows = backend_for(logits).logit_sums(logits, labels, form)
-    return summarise(Rows(*rows), form), rows
+    return *summarise(Rows(*rows), form), rows
 
 
 @_forward.register_fake
 def _(logits: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, ...]:
-    return tuple(logits.new_empty(fields, labels.shape[0], dtype=torch.float32) for fields in (2, 4))
+    return tuple(logits.new_empty(*fields, labels.shape[0], dtype=torch.float32) for fields in ([], [], [4]))
 
 
 @torch.library.custom_op("openrlhf_actor::logprobs_from_logits_backward", mutates_args=())
@@ -56,14 +56,14 @@ def _(logits: Tensor, *rest: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, labels, ctx.temperature = inputs
-    ctx.save_for_backward(logits, labels, output[1])
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(logits, labels, output[2])
+    ctx.mark_non_differentiable(output[2])
 
 
-def _differentiate(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
-    return _backward(*ctx.saved_tensors, upstream, ctx.temperature), None, None
+def _differentiate(ctx: Any, by_log_prob: Tensor, by_entropy: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+    return _backward(*ctx.saved_tensors, torch.stack([by_log_prob, by_entropy]), ctx.temperature), None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

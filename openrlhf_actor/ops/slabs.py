@@ -93,7 +93,7 @@ def allocate(hidden: Tensor, vocabulary: int, budget: int, trained: bool) -> tup
     """
     rows, width = hidden.shape
     accumulator = 4 * torch.sym_max(1, rows) * width
-    kept = pulled = 0
+    kept = pulled = spare = 0
     if hidden.dtype != torch.float16:  # E needs fp32's exponent range
         if trained:
             spare = torch.sym_max(0, budget - torch.sym_max(0, accumulator - _FREE_WORKSPACE))
@@ -103,9 +103,20 @@ def allocate(hidden: Tensor, vocabulary: int, budget: int, trained: bool) -> tup
             pulled = width * torch.sym_min(1, budget // accumulator)
     return (
         hidden.new_empty(4, rows, dtype=torch.float32),
-        hidden.new_empty(rows * kept + _SLACK),
+        _in_size_class(hidden, rows * kept + _SLACK, spare // hidden.element_size()),
         hidden.new_empty(rows * pulled + _SLACK, dtype=torch.float32),
     )
+
+
+def _in_size_class(like: Tensor, size: int | torch.SymInt, most: int) -> Tensor:
+    """Rounds the storage up to 3 significant bits, within `most` elements.
+
+    PyTorch would otherwise add a block of gigabytes to its cache for each batch a little larger than any before.
+    """
+    if isinstance(size, torch.SymInt):
+        return like.new_empty(size)
+    step = 1 << max(0, size.bit_length() - 3)
+    return like.new_empty(max(size, min(most, -(-size // step) * step))).resize_(size)
 
 
 def view(rows: Tensor, kept: Tensor, pulled: Tensor) -> Saved:

@@ -5,6 +5,7 @@ They sum `E = 2**d` and `E * d` over every token but the label, so that `1 - p` 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class LogProbs(NamedTuple):
     entropy: Tensor | None
 
 
-def unstack(scores: Tensor, shape: torch.Size, with_entropy: bool) -> LogProbs:
+def shaped(scores: Sequence[Tensor], shape: torch.Size, with_entropy: bool) -> LogProbs:
     return LogProbs(scores[0].reshape(shape), scores[1].reshape(shape) if with_entropy else None)
 
 
@@ -66,15 +67,15 @@ def _moments(rows: Rows, form: Form) -> tuple[Tensor, Tensor, Tensor]:
     return label, total, (rows.moment * LN2 + own * label.clamp(min=FLOOR)) / total
 
 
-def summarise(rows: Rows, form: Form) -> Tensor:
-    """Log-probabilities and entropy, stacked as (2, N)."""
+def summarise(rows: Rows, form: Form) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropy."""
     label, _, mean = _moments(rows, form)
     log_total = (rows.others + label.expm1()).log1p()
-    return torch.stack([(label - log_total).clamp(max=0), (log_total - mean).clamp(min=0)])
+    return (label - log_total).clamp(max=0), (log_total - mean).clamp(min=0)
 
 
 def gradient_terms(rows: Rows, form: Form, upstream: Tensor) -> Tensor:
-    """Rows (base, tilt, at_label) of a (3, N) tensor, from the (2, N) gradient of `summarise`.
+    """Rows (base, tilt, at_label) of a (3, N) tensor, from the gradients of `summarise`, stacked as (2, N).
 
     A raw logit's gradient is `E * (base + tilt * d)`, times `1 - z**2` under a softcap; the label's is `at_label`.
     """

@@ -201,15 +201,35 @@ def test_autocast_rounds_the_operands_and_nothing_else(device):
     assert relative_error(weight.grad, exact.grad) < RELATIVE[torch.bfloat16]
 
 
-@pytest.mark.parametrize("trained", [False, True])
-@pytest.mark.parametrize("budget", [0, 5000, 200_000, 1 << 30])
-def test_saved_tensors_stay_within_the_budget(trained, budget, device):
-    hidden, weight, labels = draw(100, 40, 900, torch.float32, device)
+def saved_storages(rows, device, trained=True, budget=1 << 30):
+    """The bytes behind each tensor that forward saves, its inputs apart."""
+    hidden, weight, labels = draw(rows, 40, 900, torch.float32, device)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(trained), labels, max_saved_bytes=budget)
     inputs = {t.data_ptr() for t in (hidden, weight, labels)}
-    assert sum(t.nbytes for t in saved if t.data_ptr() not in inputs) <= budget + 16 * (len(labels) + 1)
+    return [t.untyped_storage().nbytes() for t in saved if t.data_ptr() not in inputs]
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("budget", [0, 5000, 200_000, 410_000, 1 << 30])
+def test_saved_tensors_stay_within_the_budget(trained, budget, device):
+    assert sum(saved_storages(100, device, trained, budget)) <= budget + 16 * 101
+
+
+def test_batches_of_similar_size_can_reuse_one_block_of_memory(device):
+    assert {max(saved_storages(rows, device)) for rows in (96, 100, 111)} == {112 * 1024 * 4}
+
+
+@PLANS
+def test_the_entropy_alone_has_a_gradient(plan, device):
+    hidden, weight, labels = draw(70, 40, 600, torch.float32, device)
+    exact = hidden.double().requires_grad_()
+    linear(exact, weight.double(), labels)[1].sum().backward()
+    leaves = hidden.requires_grad_(), weight.requires_grad_(plan.get("trained", True))
+    got = linear_logprobs(*leaves, labels, return_entropy=True, max_saved_bytes=plan.get("budget", 1 << 30))
+    got.entropy.sum().backward()
+    assert relative_error(hidden.grad, exact.grad) < RELATIVE[torch.float32]
 
 
 @pytest.mark.parametrize(("trained", "products"), [(False, 0), (True, 2)])

@@ -32,3 +32,11 @@ def test_one_full_graph_serves_every_token_count(loss, trained, device):
         torch.testing.assert_close(*(torch.autograd.grad(value, leaves) for value in (got, want)), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="labels holds 600"):
         compiled(hidden, weight, labels.fill_(600))
+
+
+def test_a_graph_for_one_shape(device):
+    torch.compiler.reset()
+    hidden, weight, labels = draw(20, 40, 600, torch.float32, device)
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    runs = torch.compile(fused, backend="aot_eager", fullgraph=True, dynamic=False), fused
+    torch.testing.assert_close(*(torch.autograd.grad(run(*leaves, labels), leaves) for run in runs))
