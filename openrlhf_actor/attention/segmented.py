@@ -54,20 +54,23 @@ class _Listed(torch.autograd.Function):
         return *_side_by_side(_unlist(grad_k, grad_v, ctx.plan, grad_k.dtype), grad_k.shape[2]), None
 
 
-def _fetch(k: Tensor, v: Tensor, ring: Ring, keys: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
-    """A few heads' listed keys and values at a time. The next gather is under way while the caller works."""
+def _parcels(k: Tensor, v: Tensor, ring: Ring) -> tuple[list[slice], list[Tensor]]:
+    """The heads of each fetch, and what this rank sends of them: rows that hold keys, then values."""
     heads = k.shape[1]
     fit = _FETCH_BYTES * heads // (ring.size * (k.nbytes + v.nbytes))
     step = max(1, min(fit, -(-heads // 2)))  # at least two fetches, so that there is something to overlap
+    spans = [slice(first, first + step) for first in range(0, heads, step)]
+    return spans, [torch.cat([t[:, span].flatten(1) for t in (k, v)], 1) for span in spans]
 
-    def start(first: int) -> Pending:
-        return ring.start_gather(torch.cat([t[:, first : first + step].flatten(1) for t in (k, v)], 1))
 
-    pending = [start(0)]
-    for first in range(0, heads, step):
-        if first + step < heads:
-            pending.append(start(first + step))
-        yield slice(first, first + step), _side_by_side(pending.pop(0)().index_select(0, keys), k.shape[2])
+def _fetch(parcels: Sequence[Tensor], plan: Plan, ring: Ring, depth: int) -> Iterator[list[Tensor]]:
+    """Each parcel's listed keys and values. The next gather is under way while the caller works."""
+    keys: Any = plan.on(parcels[0].device).keys
+    pending = [ring.start_gather(parcels[0])]
+    for following in range(1, len(parcels) + 1):
+        if following < len(parcels):
+            pending.append(ring.start_gather(parcels[following]))
+        yield _side_by_side(pending.pop(0)().index_select(0, keys), depth)
 
 
 class _View(NamedTuple):
@@ -138,10 +141,11 @@ class _OverRing(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: Any, options: Options, tracked: bool
     ) -> Tensor:
-        ctx.plan, ctx.tapes, ctx.group = plan, [], q.shape[1] // k.shape[1]
-        saved, outputs = [k, v], []
-        for kv_heads, kv in _fetch(k, v, plan.ring, plan.on(q.device).keys):
-            heads = slice(kv_heads.start * ctx.group, kv_heads.stop * ctx.group)
+        spans, parcels = _parcels(k, v, plan.ring)
+        ctx.plan, ctx.tapes, ctx.spans, ctx.shape = plan, [], spans, k.shape
+        saved, outputs, group = list(parcels), [], q.shape[1] // k.shape[1]
+        for span, kv in zip(spans, _fetch(parcels, plan, plan.ring, k.shape[2]), strict=True):
+            heads = slice(span.start * group, span.stop * group)
             part = options._replace(sinks=None if sinks is None else sinks.detach()[heads])
             if tracked and any(ctx.needs_input_grad):
                 ctx.tapes.append(_Tape())
@@ -154,19 +158,25 @@ class _OverRing(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        k, v = saved[:2]
-        ring, keys = ctx.plan.ring, ctx.plan.on(grad.device).keys
-        by_query, by_sink, by_key = [], [], []
-        pending: list[Pending] = []
-        for tape, (kv_heads, kv) in zip(ctx.tapes, _fetch(k, v, ring, keys), strict=True):
-            heads = slice(kv_heads.start * ctx.group, kv_heads.stop * ctx.group)
-            grad_q, grad_k, grad_v, *grad_sinks = tape.replay(grad[:, heads], kv, saved)
+        saved, plan, (_, kv_heads, depth) = ctx.saved_tensors, ctx.plan, ctx.shape
+        by_query, by_sink, group = [], [], grad.shape[1] // kv_heads
+        by_both = saved[0].new_empty(2, *ctx.shape)
+        pending: list[tuple[slice, Pending]] = []
+
+        def receive() -> None:
+            span, wait = pending.pop()
+            by_both[:, :, span] = wait().unflatten(1, (2, -1, depth)).transpose(0, 1)
+
+        fetches = _fetch(saved[: len(ctx.spans)], plan, plan.ring, depth)
+        for tape, span, kv in zip(ctx.tapes, ctx.spans, fetches, strict=True):
+            grad_q, grad_k, grad_v, *grad_sinks = tape.replay(
+                grad[:, span.start * group : span.stop * group], kv, saved
+            )
             by_query.append(grad_q)
             by_sink += grad_sinks
             if pending:  # it travelled during this replay; waiting frees its full-length buffer
-                by_key.append(pending.pop()())
-            pending.append(ring.start_scatter(_unlist(grad_k, grad_v, ctx.plan, torch.float32)))
-        pairs = [_side_by_side(both.to(k.dtype), k.shape[2]) for both in [*by_key, pending.pop()()]]
-        by_k, by_v = (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
-        return torch.cat(by_query, 1), by_k, by_v, torch.cat(by_sink) if by_sink else None, None, None, None
+                receive()
+            pending.append((span, plan.ring.start_scatter(_unlist(grad_k, grad_v, plan, torch.float32))))
+        by_q = torch.cat(by_query, 1)  # while the last gradients travel
+        receive()
+        return by_q, *by_both, torch.cat(by_sink) if by_sink else None, None, None, None
