@@ -49,6 +49,13 @@ def adapter_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if is_adapter_layer(module)]
 
 
+def has_activated_lora(base: nn.Module) -> bool:
+    """Such an adapter switches on where it finds its invocation tokens in the input."""
+    return any(
+        getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(base, "peft_config", {}).values()
+    )
+
+
 def without_fsdp(module: nn.Module) -> nn.Module:
     return getattr(module, "_fsdp_wrapped_module", module)
 

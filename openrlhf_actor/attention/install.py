@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..wrappers import configs, model_name, own_configs
+from ..wrappers import configs, has_activated_lora, model_name, own_configs
 from .interface import NAME, CannotPack, register
 from .kernels import choose_kernel, require_kernel
 
@@ -18,7 +18,7 @@ def _obstacle(model: Any) -> str | None:
         return f"it has layers of type {others}"
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
-    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(model, "peft_config", {}).values()):
+    if has_activated_lora(model):
         return "its activated LoRA adapter looks for one invocation in each row"
     return None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from ..probe import Profile, is_coarse
-from ..wrappers import base_model, is_tensor_parallel, model_name
+from ..wrappers import base_model, has_activated_lora, is_tensor_parallel, model_name
 from .decoding import decode
 from .steps import Step
 
@@ -53,7 +53,7 @@ def _obstacle(profile: Profile) -> str | None:
         return "its tensor-parallel ranks would each sample their own tokens"
     if limits.inputs and limits.labels and limits.labels > limits.inputs:
         return f"it predicts {limits.labels} tokens but can read only {limits.inputs}"
-    if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(base, "peft_config", {}).values()):
+    if has_activated_lora(base):
         return "its activated LoRA adapter does not see its invocation in a cache"
     return None
 
