@@ -1,4 +1,4 @@
-"""Times the fused head beside one cuBLAS product and every peer: `python -m benchmarks.head`."""
+"""Times the fused head beside its cuBLAS products alone and every peer: `python -m benchmarks.head`."""
 
 import argparse
 from collections.abc import Callable
@@ -58,6 +58,12 @@ def step(head: Head, case: str, hidden: Tensor, weight: Tensor, labels: Tensor, 
     return values[0].detach(), values[1].detach(), hidden.grad, weight.grad
 
 
+def products(count: int, hidden: Tensor, weight: Tensor, probabilities: Tensor) -> None:
+    """The first `count` of the three products that any exact head needs. Power, and so speed, depends on the values."""
+    for left, right in [(hidden, weight.T), (probabilities, weight), (probabilities.T, hidden)][:count]:
+        torch.mm(left, right)
+
+
 def exact(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     log_p = (hidden @ weight.T).log_softmax(-1)
     return log_p.gather(1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
@@ -87,7 +93,9 @@ def measure(heads: dict[str, Head], tokens: int, width: int, vocabulary: int, ro
     inputs = hidden, weight, torch.randint(vocabulary, (tokens,), device="cuda"), torch.randn(2, tokens, device="cuda")
     cases = {(name, case): partial(step, head, case, *inputs) for name, head in heads.items() for case in CASES}
     if tokens <= PEERS_UP_TO:
-        cases["one product", "no grad"] = partial(torch.mm, hidden, weight.T)
+        probabilities = (hidden @ weight.T).softmax(-1)
+        for count, name in enumerate(CASES[:3], 1):
+            cases["cuBLAS products alone", name] = partial(products, count, hidden, weight, probabilities)
     for case in cases.values():
         case()
     memory = {key: extra_gib(case) for key, case in cases.items()}
@@ -107,7 +115,7 @@ def measure(heads: dict[str, Head], tokens: int, width: int, vocabulary: int, ro
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[16_384, 1024, 163_840])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=RESULTS / "head.json")
     args = parser.parse_args()
     everyone, rows = ours() | peers(), []

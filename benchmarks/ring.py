@@ -25,6 +25,7 @@ WORKLOADS = {
     "one sequence": [65_536],
     "mixed": [32_768, 16_384, 12_000, 9000, 7000, 5000, 4096, 3000, 2500, 2048, 1500, 1000, 700, 512, 300, 128],
 }
+CALLS = {"one sequence": 2, "mixed": 8}  # in a row, as layers are, so that a rank is timed for 0.05 s or more
 
 
 @cache
@@ -57,7 +58,7 @@ def attention_step(batch: Batch, kernel: str, rank: int, ranks: int, zigzag: boo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", nargs="+", default=["sdpa", "flash_attention_4"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=RESULTS / "ring.json")
     args = parser.parse_args()
     rows = []
@@ -69,7 +70,7 @@ def main() -> None:
                 for split in ("zigzag", "contiguous")
                 for rank in range(RANKS)
             }
-            times = milliseconds(cases, args.rounds, calls=2)
+            times = milliseconds(cases, args.rounds, CALLS[name])
             for split in "zigzag", "contiguous":
                 by_rank, whole = [times[split, rank] for rank in range(RANKS)], times["whole", 0]
                 rows.append(
@@ -78,7 +79,7 @@ def main() -> None:
                 )
                 print(*rows[-1].values(), flush=True)
     shape = {"heads": HEADS, "kv_heads": KV_HEADS, "head_size": DEPTH}
-    record(args.out, rows, ["flash-attn-4"], rounds=args.rounds, lengths=WORKLOADS, **shape)
+    record(args.out, rows, ["flash-attn-4"], rounds=args.rounds, calls=CALLS, lengths=WORKLOADS, **shape)
 
 
 if __name__ == "__main__":
