@@ -48,11 +48,12 @@ def test_padded_calls_and_generate_still_work_on_a_packing_model(family, device)
     assert torch.equal(ours.generate(sequences, **settings), stock.generate(sequences, **settings))
 
 
+@pytest.mark.parametrize("asked", [None, "sdpa"])
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_a_loaded_model_never_defaults_to_eager(family, tmp_path):
+def test_a_loaded_model_with_a_softcap_or_sinks_is_not_eager(family, asked, tmp_path):
     stock = tiny_model(family)
     stock.save_pretrained(tmp_path)
-    actor = Actor(tmp_path, bf16=False)
+    actor = Actor(tmp_path, bf16=False, attn_implementation=asked)
     assert actor.model.config._attn_implementation != "eager"
     assert_matches(actor, stock)
 

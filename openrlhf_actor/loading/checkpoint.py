@@ -96,13 +96,13 @@ def skeleton(checkpoint: Checkpoint, options: LoadOptions) -> Any:
         )
 
 
-def read(checkpoint: Checkpoint, options: LoadOptions) -> Any:
+def read(checkpoint: Checkpoint, options: LoadOptions, attention: str | None) -> Any:
     """The base model, with every weight from the checkpoint."""
     keywords = {
         "dtype": options.dtype or "auto",
         "device_map": options.device_map,
         "trust_remote_code": bool(options.trust_remote_code),
-        **({"attn_implementation": options.attention} if options.attention and not options.packing_samples else {}),
+        **({"attn_implementation": attention} if attention else {}),
         **({"experts_implementation": options.experts_implementation} if options.experts_implementation else {}),
         **({"use_kernels": False} if options.use_liger_kernel else {}),
         **checkpoint.keywords,

@@ -54,7 +54,10 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
         reasons.errors += conflicts.with_checkpoint(found, options)
         _rehearse(skeleton, options, options.attention, found.adapter, reasons)
     reasons.raise_any()
-    model = _configure(checkpoint.read(found, options), options, options.attention, found.adapter, nullcontext)
+    # Where this package's attention will take over, transformers may not know the one that was asked for.
+    first = "eager" if options.attention and attention.is_installed(skeleton) else options.attention
+    model = checkpoint.read(found, options, None if options.packing_samples else first)
+    model = _configure(model, options, options.attention, found.adapter, nullcontext)
     if found.adapter is not None:
         lora.fill(model, found.adapter)
     return model.eval()
