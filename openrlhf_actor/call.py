@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from . import checkpointing
-from .arguments import check_count, check_positive
+from .arguments import check_count, check_flag, check_positive
 from .layout import Batch, Layout, pack, pad
 from .probe import Profile
 from .ring import Ring
@@ -31,6 +31,7 @@ class Call:
     def check(self, profile: Profile, ring: Ring | None) -> None:
         check_positive("temperature", self.temperature)
         check_count("max_saved_bytes", self.max_saved_bytes)
+        check_flag("share_prefixes", self.share)
         if not self.output and not self.log_probs:
             raise ValueError("Nothing was asked for; pass action_mask, return_logprobs=True or return_output=True.")
         if not self.output and (self.entropy or self.logits):
@@ -47,7 +48,7 @@ class Call:
     def lay_out(self, batch: Batch, profile: Profile, ring: Ring | None) -> Layout:
         if not self.packing:
             return pad(batch)
-        share = self.share
+        share = None if self.share is None else bool(self.share)
         if share is None and (profile.is_noisy or self._needs_own_aux_loss(profile)):
             share = False  # copies of a prefix would draw one dropout mask, or count once in the loss
         if ring is None:

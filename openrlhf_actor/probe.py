@@ -58,8 +58,9 @@ class Profile:
 def _fingerprint(model: nn.Module, configs: list[Any]) -> list[Any]:
     """What users change between calls, and a profile depends on."""
     settings = [(config._attn_implementation, getattr(config, "vocab_size", None)) for config in configs]
-    own = any(config is base_model(model).config for config in configs)
-    return [outermost(model), unwrapped(model), own, settings]
+    base = base_model(model)
+    own, adapters = any(config is base.config for config in configs), list(getattr(base, "peft_config", {}).values())
+    return [outermost(model), unwrapped(model), own, settings, adapters]
 
 
 @torch.compiler.disable

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
 from openrlhf_actor import Actor
@@ -194,3 +196,28 @@ def test_an_aux_loss_of_unknown_form_is_never_computed_from_shared_tokens():
     assert computed_tokens(Actor(model, packing_samples=True), grouped(100), return_output=True) == 440
     with pytest.raises(ValueError, match=r"aux_loss.*share_prefixes"):
         computed_tokens(Actor(model, packing_samples=True, share_prefixes=True), grouped(100), return_output=True)
+
+
+def tokens_computed(actor):
+    """For four copies of a sample of 60."""
+    sequences, seen = torch.randint(VOCABULARY, (1, 60)).repeat(4, 1), []
+    with actor.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel())):
+        actor(sequences, return_logprobs=True)
+    return seen[-1]
+
+
+@pytest.mark.parametrize(("flag", "tokens"), [(0, 240), (np.False_, 240), (1, 60), (np.True_, 60)])
+def test_sharing_can_be_switched_between_calls(flag, tokens):
+    actor = Actor(tiny_model(), packing_samples=True)
+    actor.share_prefixes = flag
+    assert tokens_computed(actor) == tokens
+    actor.share_prefixes = "no"
+    with pytest.raises(TypeError, match="share_prefixes='no'"):
+        tokens_computed(actor)
+
+
+def test_dropout_in_an_adapter_that_is_added_later_stops_the_sharing():
+    actor = Actor(tiny_model(), packing_samples=True).train()
+    assert tokens_computed(actor) == 60
+    actor.model.add_adapter(LoraConfig(target_modules=["q_proj"], lora_dropout=0.5))
+    assert tokens_computed(actor.train()) == 240
