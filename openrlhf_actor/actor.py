@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from . import attention, checkpointing, scoring, vision, weights
+from . import checkpointing, scoring, vision, weights
 from .arguments import check_count, check_flag, check_positive, check_tensor
 from .call import Call, failing_together
 from .layout import read_batch
@@ -19,6 +19,7 @@ from .probe import Profile, probe
 from .reference import adapter_off
 from .ring import Ring
 from .rollout import Request, Rollout, Sampler
+from .traits import has_vision
 from .wrappers import base_model, unwrapped
 
 
@@ -80,7 +81,7 @@ class Actor(nn.Module):
             model_kwargs=model_kwargs,
         )
         self.model = load(pretrain_or_model, options)
-        self.is_vlm = vision.has_vision(base_model(self.model).config)
+        self.is_vlm = has_vision(base_model(self.model).config)
         self._attention = options.attention
         self._profile: Profile | None = None
         self._sampler: Sampler | None = None
@@ -132,11 +133,7 @@ class Actor(nn.Module):
             ring = ring if ring.size > 1 else None
 
         layout = call.lay_out(batch, profile, ring)
-        mm_inputs = vision.lay_out(self.model, mm_inputs, layout, device)
-        plan = None
-        if attention.is_installed(base_model(self.model)) and not mm_inputs:
-            plan = attention.Plan(layout.segments, attention.choose_kernel(self._attention), ring)
-        computed = scoring.run(self.model, profile, call, layout, plan, device, mm_inputs)
+        computed = scoring.run(self.model, profile, call, layout, ring, self._attention, device, mm_inputs)
         log_probs, output = scoring.restore(computed, call, layout, ring)
 
         if log_probs is None or not call.log_probs:

@@ -5,8 +5,8 @@ from typing import Any
 from transformers import GradientCheckpointingLayer
 
 from .arguments import check_count
-from .vision import has_vision
-from .wrappers import adapter_layers, model_name
+from .traits import has_vision
+from .wrappers import adapter_layers, model_name, text_config
 
 
 def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> None:
@@ -33,7 +33,7 @@ def is_active(model: Any) -> bool:
 
 def _lost_when_reentrant(model: Any) -> str | None:
     """Reentrant checkpointing follows gradients only from a layer's result to its positional inputs."""
-    if getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0):
+    if getattr(text_config(model), "num_kv_shared_layers", 0):
         return "keys, which pass from layer to layer"
     encoder = set(model.modules()) - set(model.get_decoder().modules()) if has_vision(model.config) else set()
     if any(isinstance(module, GradientCheckpointingLayer) and adapter_layers(module) for module in encoder):

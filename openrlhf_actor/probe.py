@@ -28,6 +28,7 @@ from .wrappers import (
     model_name,
     needs_wrapper,
     outermost,
+    text_config,
     unwrapped,
 )
 
@@ -83,7 +84,7 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
     bare, segmented = unwrapped(model), is_installed(base_model(model))
     runner = callable_alone(model)
     inputs = traits.input_vocabulary(model)
-    ids = (torch.arange(2 * _TOKENS, device=device).view(2, _TOKENS) * 7 + 11) % (inputs or 2)
+    ids = trial_tokens(_TOKENS, inputs, device)
     ids[1, : _TOKENS // 2] = ids[0, : _TOKENS // 2]
 
     def run(input_ids: Tensor, **kwargs: Any) -> Any:
@@ -96,7 +97,7 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             raise ValueError(
                 f"{model_name(model)} gives no row of logits for each token; pass a causal language model."
             )
-        vocabulary = getattr(base_model(model).config.get_text_config(decoder=True), "vocab_size", 0)
+        vocabulary = getattr(text_config(base_model(model)), "vocab_size", 0)
         if logits.shape[-1] < vocabulary and is_tensor_parallel(model):
             raise ValueError(
                 f"Tensor parallelism leaves this rank {logits.shape[-1]} of {model_name(model)}'s {vocabulary} logits; "
@@ -125,6 +126,11 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             has_aux_loss=isinstance(aux_loss, Tensor),
             top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
         )
+
+
+def trial_tokens(length: int, vocabulary: int | None, device: torch.device) -> Tensor:
+    """Two rows of varied ids, the same on every rank."""
+    return (torch.arange(2 * length, device=device).view(2, length) * 7 + 11) % (vocabulary or 2)
 
 
 def is_coarse(model: nn.Module, logits: Tensor, device: torch.device) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .wrappers import base_model
+from .wrappers import base_model, text_config
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Rope:
     @staticmethod
     def of(model: nn.Module) -> "Rope":
         caches = [module for module in model.modules() if "dynamic" in str(vars(module).get("rope_type"))]
-        return Rope(list(_switches(base_model(model).config.get_text_config(decoder=True))), caches)
+        return Rope(list(_switches(text_config(base_model(model)))), caches)
 
     def start_call(self, shortest: int, longest: int) -> None:
         """Makes the frequencies depend on this call alone, and warns if its samples should not share them."""

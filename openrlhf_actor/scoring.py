@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from . import head
-from .attention import Plan, planned
+from . import head, vision
+from .attention import Plan, choose_kernel, is_installed, planned
 from .balance import balance_loss, warn_if_untrainable
 from .call import Call
 from .devices import upload
@@ -16,6 +16,7 @@ from .ops import logprobs_from_logits
 from .output import ActorOutput
 from .probe import Profile
 from .ring import Ring
+from .wrappers import base_model
 
 
 class Computed(NamedTuple):
@@ -31,10 +32,14 @@ def run(
     profile: Profile,
     call: Call,
     layout: Layout,
-    plan: Plan | None,
+    ring: Ring | None,
+    kernel: str | None,
     device: torch.device,
-    extra: dict[str, Any],
+    mm_inputs: dict[str, Any],
 ) -> Computed:
+    extra = vision.lay_out(model, mm_inputs, layout, device)
+    segmented = is_installed(base_model(model)) and not extra
+    plan = Plan(layout.segments, choose_kernel(kernel), ring) if segmented else None
     balanced = call.output and profile.has_aux_loss
     inputs = {"input_ids": upload(layout.input_ids, device), "use_cache": False, "return_dict": True, **extra}
     if layout.position_ids is not None:

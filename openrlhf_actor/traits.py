@@ -5,11 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .wrappers import base_model, configs
+from .wrappers import base_model, configs, text_config
 
 _NOISE = re.compile(r"(?!summary|classifier).*(dropout|pdrop|layerdrop|jitter|drop_prob|drop_path)")
 _EXPERTS = re.compile("expert|router|moe")
 _POSITION_TABLE = re.compile(r"(.*\.)?(wpe|positions?_embed(ding)?s?|embed_positions|pos_encoding)")
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
 
 
 def has_router(model: nn.Module) -> bool:
@@ -36,7 +40,7 @@ def input_vocabulary(model: nn.Module) -> int | None:
 def position_limit(model: nn.Module) -> int | None:
     """The longest sample of a model that looks its positions up in a table."""
     base = base_model(model)
-    config = base.config.get_text_config(decoder=True)
+    config = text_config(base)
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None)
     for name, table in *base.named_modules(), *base.named_buffers():
         if limit is None or not _POSITION_TABLE.fullmatch(name):

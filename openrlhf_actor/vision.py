@@ -1,7 +1,6 @@
-"""Vision-language models: their extra inputs, and which of their weights see images."""
+"""A vision-language model's extra inputs: their check, and their place in a layout."""
 
 import inspect
-import re
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from .devices import upload
 from .layout import Layout
+from .traits import has_vision
 from .wrappers import base_model, model_name
 
 # Arguments of the model's forward that the Actor sets, or that would undo what it sets.
@@ -31,32 +31,6 @@ _RESERVED = {
 }
 _PER_TOKEN = ("mm_token_type_ids", "token_type_ids", "cross_attention_mask")
 _TYPES = {"image_token_id": 1, "video_token_id": 2, "audio_token_id": 3}  # as processors number them
-
-
-def has_vision(config: Any) -> bool:
-    return getattr(config, "vision_config", None) is not None
-
-
-def encoder_pattern(model: Any) -> str:
-    """Matches the name of every module and parameter outside the language model and its head."""
-    if not has_vision(model.config):
-        raise ValueError(f"freeze_visual_encoder=True, but {model_name(model)} has no visual encoder; leave it out.")
-    language = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
-    if language[0] is model or language[0] is model.base_model:
-        raise ValueError(
-            f"freeze_visual_encoder=True cannot tell {model_name(model)}'s encoder from its language model; "
-            "leave it out, and call requires_grad_(False) on the encoder."
-        )
-    names = [re.escape(name) for name, module in model.named_modules() if any(module is part for part in language)]
-    return rf"(?!({'|'.join(names)})(\.|$)).*"
-
-
-def freeze_encoder(model: Any) -> None:
-    """Freezes the projector too, as OpenRLHF does."""
-    pattern = encoder_pattern(model)
-    for name, parameter in model.named_parameters():
-        if re.fullmatch(pattern, name):
-            parameter.requires_grad_(False)
 
 
 def check_inputs(model: nn.Module, inputs: dict[str, Any], packing: bool) -> dict[str, Any]:

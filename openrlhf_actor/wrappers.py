@@ -1,14 +1,14 @@
 """Looks through what trainers wrap a model in: DeepSpeed, FSDP, DDP, torch.compile and peft."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -73,6 +73,16 @@ def is_partitioned(model: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
+def gathered(parameters: Iterable[Tensor], write: bool = False) -> AbstractContextManager[None]:
+    """Makes partitioned parameters whole. With `write`, rank 0's changes to them are kept."""
+    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
+    if not partitioned:
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters(partitioned, modifier_rank=0 if write else None)
+
+
 def _under_fsdp1(model: nn.Module) -> bool:
     return any(without_fsdp(module) is not module for module in model.modules())
 
@@ -89,6 +99,10 @@ def needs_wrapper(model: nn.Module) -> bool:
 def is_tensor_parallel(module: nn.Module) -> bool:
     """Whether DeepSpeed's AutoTP has left each rank a slice of some layer."""
     return any(type(inner).__module__.startswith("deepspeed.module_inject") for inner in module.modules())
+
+
+def text_config(base: Any) -> Any:
+    return base.config.get_text_config(decoder=True)
 
 
 def configs(model: nn.Module) -> list[Any]:

@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 if ! cat requirements*.txt setup.py | cmp -s - .venv/installed; then
   echo "Installing the requirements into .venv; this takes a few minutes, once." >&2
   python -m pip install --quiet --requirement requirements.txt
-  [ ! -f requirements-no-deps.txt ] || python -m pip install --quiet --no-deps --requirement requirements-no-deps.txt
+  python -m pip install --quiet --no-deps --requirement requirements-no-deps.txt
   python -m pip install --quiet --no-deps --editable .
   cat requirements*.txt setup.py >.venv/installed
 fi

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..wrappers import configs, has_activated_lora, model_name, own_configs
+from ..wrappers import configs, has_activated_lora, model_name, own_configs, text_config
 from .interface import NAME, CannotPack, register
 from .kernels import choose_kernel, require_kernel
 
@@ -12,7 +12,7 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp
 
 def _obstacle(model: Any) -> str | None:
     """What the model's structure already rules out. Its behaviour is probed before the first forward."""
-    config = model.config.get_text_config(decoder=True)
+    config = text_config(model)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
     if others := sorted(set(kinds) - _PLAIN_LAYERS):
         return f"it has layers of type {others}"
@@ -61,6 +61,6 @@ def is_installed(model: Any) -> bool:
 
 def _switch(model: Any, name: str | None) -> None:
     own_configs(model)
-    text = model.config.get_text_config(decoder=True)
+    text = text_config(model)
     subs = {key: name for key in model.config.sub_configs if getattr(model.config, key, None) is text}
     model.set_attn_implementation({"": name, **subs} if subs else name)

@@ -18,7 +18,7 @@ from transformers import (
 )
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
 
-from ..vision import has_vision
+from ..traits import has_vision
 from . import zero
 from .options import LoadOptions
 

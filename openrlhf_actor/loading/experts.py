@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..wrappers import model_name, own_configs
+from ..wrappers import model_name, own_configs, text_config
 
 
 def set_implementation(model: Any, name: str) -> None:
@@ -12,7 +12,7 @@ def set_implementation(model: Any, name: str) -> None:
         raise ValueError(f"experts_implementation={name!r}, but {model_name(model)} has no experts; leave it out.")
     own_configs(model)
     model.set_experts_implementation(name)
-    if model.config.get_text_config(decoder=True)._experts_implementation != name:
+    if text_config(model)._experts_implementation != name:
         raise ValueError(f"{model_name(model)} cannot switch to experts_implementation={name!r}; leave it out.")
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from ..wrappers import model_name
+from ..wrappers import model_name, text_config
 
 _ROPE = "apply_rotary_pos_emb"
 
@@ -41,7 +41,7 @@ def has_device() -> bool:
 
 
 def check_model(model: Any) -> None:
-    kind = model.config.get_text_config(decoder=True).model_type
+    kind = text_config(model).model_type
     if kind not in _FAMILIES or not _layers(model):
         raise ValueError(
             f"use_liger_kernel=True does not support {model_name(model)}; leave it out. "
@@ -52,7 +52,7 @@ def check_model(model: Any) -> None:
 def apply(model: Any) -> None:
     from . import liger_layers
 
-    family = _FAMILIES[model.config.get_text_config(decoder=True).model_type]
+    family = _FAMILIES[text_config(model).model_type]
     if model.use_kernels:  # transformers would put its own choice back at every train() and eval()
         model.use_kernels = False
     gates = {type(ACT2FN[name]): gate for name, gate in liger_layers.GATES.items()}
@@ -74,7 +74,7 @@ def _code(layer: nn.Module) -> Any:
 
 def _layers(model: Any) -> list[Any]:
     """The language model's modules whose code is the family's own: not an adapter's, a subclass's or remote code."""
-    package = type(model.config.get_text_config(decoder=True)).__module__.rpartition(".")[0]
+    package = type(text_config(model)).__module__.rpartition(".")[0]
     if not package.startswith("transformers.models."):
         return []
     return [

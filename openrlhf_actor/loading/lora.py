@@ -6,11 +6,10 @@ from typing import Any
 from peft import LoraConfig, TaskType, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from .. import vision
 from ..replica import hollow
-from ..wrappers import model_name
-from . import zero
+from ..wrappers import gathered, model_name
 from .checkpoint import SavedAdapter
+from .encoder import encoder_pattern
 from .options import LoadOptions
 
 
@@ -24,7 +23,7 @@ def add_new(model: Any, options: LoadOptions) -> Any:
         lora_alpha=options.lora_alpha,
         lora_dropout=float(options.lora_dropout),
         target_modules=targets,
-        exclude_modules=vision.encoder_pattern(model) if options.freeze_visual_encoder else None,
+        exclude_modules=encoder_pattern(model) if options.freeze_visual_encoder else None,
     )
     problem = f"target_modules={options.target_modules!r} does not fit {model_name(model)}"
     try:
@@ -68,7 +67,7 @@ def fill(model: Any, adapter: SavedAdapter) -> None:
     weights = load_peft_weights(adapter.name, device="cpu", **adapter.keywords)
     # An adapter may carry embeddings or biases of the base model, which ZeRO-3 has partitioned by now.
     carried = [parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in weights]
-    with zero.gathered(carried, write=True):
+    with gathered(carried, write=True):
         try:
             report = set_peft_model_state_dict(model, weights)
         except RuntimeError as error:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import attention, vision
+from .. import attention
 from ..replica import hollow
 from ..wrappers import base_model
-from . import checkpoint, conflicts, experts, liger, lora
+from . import checkpoint, conflicts, encoder, experts, liger, lora
 from .options import LoadOptions
 
 
@@ -103,5 +103,5 @@ def _configure(
             model = lora.add_new(base, options).train(training)
     with step():
         if options.freeze_visual_encoder:
-            vision.freeze_encoder(base)
+            encoder.freeze_encoder(base)
     return model

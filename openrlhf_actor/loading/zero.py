@@ -1,11 +1,10 @@
-"""DeepSpeed ZeRO-3: partitions weights as they load, and gathers them for a moment."""
+"""DeepSpeed ZeRO-3: partitions weights as they load."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.integrations import deepspeed as integration
 
 _PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
@@ -41,16 +40,6 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         integration._hf_deepspeed_config_weak_ref = earlier
-
-
-def gathered(parameters: Iterable[Tensor], write: bool = False) -> AbstractContextManager[None]:
-    """Makes partitioned parameters whole. With `write`, rank 0's changes to them are kept."""
-    partitioned = [parameter for parameter in parameters if hasattr(parameter, "ds_id")]
-    if not partitioned:
-        return nullcontext()
-    from deepspeed import zero
-
-    return zero.GatheredParameters(partitioned, modifier_rank=0 if write else None)
 
 
 def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..arguments import check_count, check_flag, check_positive, check_token_ids
 from ..layout import read_batch
 from ..layout.batch import ranges
 from ..probe import Profile
-from ..wrappers import base_model, model_name
+from ..wrappers import base_model, model_name, text_config
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _listed(ids: Any) -> list[Any]:
 def _declared(profile: Profile, name: str) -> list[int]:
     """The checkpoint's own ids. A chat model's generation config lists more ways to stop than its config."""
     base = base_model(profile.model)
-    for config in getattr(base, "generation_config", None), base.config, base.config.get_text_config(decoder=True):
+    for config in getattr(base, "generation_config", None), base.config, text_config(base):
         if ids := [token for token in _listed(getattr(config, name, None)) if token is not None and token >= 0]:
             return ids
     return []

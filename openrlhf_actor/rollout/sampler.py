@@ -12,7 +12,7 @@ from .decoding import decode, unrounded_logits
 from .request import Request
 from .result import Rollout, assemble
 from .steps import Step, stepping
-from .trial import ignores_padding
+from .trial import NOT_FINITE, ignores_padding
 
 
 @dataclass
@@ -55,5 +55,5 @@ def _respond(profile: Profile, step: Step, ids: Tensor, mask: Tensor, request: R
     with unrounded_logits(profile) if request.do_sample else nullcontext():
         tokens = decode(profile, step, ids, mask, temper, **settings)
     if not sound:
-        raise FloatingPointError("The model's logits hold NaN or infinity; check its weights, or use bf16 over fp16.")
+        raise FloatingPointError(NOT_FINITE)
     return tokens

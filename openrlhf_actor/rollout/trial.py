@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from ..probe import Profile, is_coarse
+from ..probe import Profile, is_coarse, trial_tokens
 from ..wrappers import base_model, has_activated_lora, is_tensor_parallel, model_name
 from .decoding import decode
 from .steps import Step
 
+NOT_FINITE = "The model's logits hold NaN or infinity; check its weights, or use bf16 over fp16."
 _PROMPT, _PADDING, _NEW = 4, 9, 6
 
 
@@ -20,7 +21,7 @@ def ignores_padding(profile: Profile, step: Step, device: torch.device) -> bool:
     if reason := _obstacle(profile):
         raise ValueError(f"{name} cannot generate: {reason}. Sample elsewhere, and score the result with forward.")
     width = _PADDING + _PROMPT
-    ids = (torch.arange(2 * (width + _NEW), device=device).view(2, -1) * 7 + 11) % (profile.limits.labels or 2)
+    ids = trial_tokens(width + _NEW, profile.limits.labels, device)
     mask = torch.ones(2, width, dtype=torch.bool, device=device)
     mask[0, :_PADDING] = False
 
@@ -76,5 +77,5 @@ def _distance(got: Tensor, want: Tensor) -> float:
     """The typical error of (T, V) logits, as a share of how much they vary from one position to the next."""
     got, want = (logits.float().log_softmax(-1).clamp(min=-1e4) for logits in (got, want))
     if not want.isfinite().all():
-        raise FloatingPointError("The model's logits hold NaN or infinity; check its weights, or use bf16 over fp16.")
+        raise FloatingPointError(NOT_FINITE)
     return float((got - want).norm(dim=-1).median() / ((want - want.mean(0)).norm(dim=-1).median() + 1e-3))

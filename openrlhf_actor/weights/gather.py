@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from ..loading.zero import gathered
-from ..wrappers import is_tensor_parallel, peeled
+from ..wrappers import gathered, is_tensor_parallel, peeled
 
 
 class Whole(NamedTuple):
