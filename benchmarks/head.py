@@ -11,7 +11,7 @@ from torch import Tensor
 
 from openrlhf_actor import linear_logprobs
 
-from .measure import GIB, RESULTS, extra_gib, milliseconds, record
+from .measure import RESULTS, extra_gib, milliseconds, record
 
 Head = Callable[[Tensor, Tensor, Tensor], Any]  # hidden, weight and labels to log-probs and entropy
 SHAPES = [(1536, 151_936), (4096, 128_256)]
@@ -100,13 +100,8 @@ def measure(heads: dict[str, Head], tokens: int, width: int, vocabulary: int, ro
         case()
     memory = {key: extra_gib(case) for key, case in cases.items()}
     times = milliseconds(cases, *((rounds, 3) if tokens <= PEERS_UP_TO else (1, 1)))
-    gradients = dict(zip(CASES, [0, hidden.nbytes, *[hidden.nbytes + weight.nbytes] * 2], strict=True))
     shape = {"tokens": tokens, "hidden": width, "vocabulary": vocabulary}
-    rows = [
-        {**shape, "head": key[0], "case": key[1], "ms": times[key], "gib": memory[key]}
-        | {"gradient_gib": round(gradients[key[1]] / GIB, 3)}
-        for key in cases
-    ]
+    rows = [{**shape, "head": key[0], "case": key[1], "ms": times[key], "gib": memory[key]} for key in cases]
     if tokens == PEERS_UP_TO:
         rows += [shape | row for row in errors(heads, *inputs)]
     return rows

@@ -6,7 +6,6 @@ Peak memory at two short lengths gives an upper bound, and real steps are tried 
 import argparse
 import gc
 import os
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,14 +32,10 @@ def longest(actor: nn.Module) -> dict[str, Any]:
     torch.cuda.empty_cache()
     bound = 4 + int((torch.cuda.mem_get_info()[0] / GIB - twice) / (twice - short) * 2)
     for tokens in range(bound * STRIDE, 0, -STRIDE):
-        start = time.perf_counter()
         try:
-            gib = peak_gib(actor, tokens)
+            return {"tokens": tokens, "gib": peak_gib(actor, tokens)}
         except torch.OutOfMemoryError:
             print(tokens, "does not fit", flush=True)
-        else:
-            torch.cuda.synchronize()
-            return {"tokens": tokens, "gib": gib, "seconds": round(time.perf_counter() - start, 1)}
         actor.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()

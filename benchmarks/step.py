@@ -56,7 +56,7 @@ def measure(name: str, rounds: int) -> list[dict[str, Any]]:
             case()
         memory = {key: extra_gib(case) for key, case in cases.items()}
         # A small step is bound by the host, and so noisy; an 8B step is long and steady.
-        effort = (4 * rounds, 3) if load == "small" else (rounds if features else 1, 1)
+        effort = (3 * rounds, 3) if load == "small" else (rounds if features else 1, 1)
         times = milliseconds(cases, *effort)
         for key, case in cases.items():
             row = {"model": name, "workload": load, "actor": key[0], "case": key[1], "ms": times[key]}
@@ -69,7 +69,7 @@ def measure(name: str, rounds: int) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=RESULTS / "step.json")
     args = parser.parse_args()
     rows = []

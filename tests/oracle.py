@@ -1,8 +1,15 @@
 """The stock model, one sample at a time, and the comparison of an Actor with it."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 
+from openrlhf_actor import head
+
 from .tiny import VOCABULARY
+
+MODES = {"padded": {}, "packed": {"packing_samples": True}, "shared": {"packing_samples": True, "share_prefixes": True}}
 
 
 def ragged_batch(device="cpu", vocabulary=VOCABULARY):
@@ -75,3 +82,9 @@ def assert_matches(actor, stock, batch=None, tolerance=1e-4, **options):
     torch.testing.assert_close(got.double(), want, atol=tolerance, rtol=0)
     assert not got[:, (mask.cumsum(1) < 2)[:, 1:] | (mask[:, 1:] == 0)].any()
     assert gradient_error(gradients(actor.model, got), gradients(stock, want)) < tolerance
+
+
+@contextmanager
+def counting_fused_calls():
+    with mock.patch.object(head, "linear_logprobs", wraps=head.linear_logprobs) as operator:
+        yield operator

@@ -2,9 +2,9 @@
 
 import pytest
 
-from openrlhf_actor import Actor, head
+from openrlhf_actor import Actor
 
-from .oracle import assert_matches, ragged_batch, scores
+from .oracle import MODES, assert_matches, counting_fused_calls, ragged_batch, scores
 from .tiny import tiny_model, twin_models
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
@@ -43,17 +43,15 @@ UNPACKABLE = {
     "git": {},  # builds its own mask
     "bart": {},  # ignores position ids
 }
-MODES = {"padded": {}, "packed": {"packing_samples": True}, "shared": {"packing_samples": True, "share_prefixes": True}}
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("family", PACKABLE)
-def test_matches_the_stock_model_with_a_fused_head(family, mode, device, monkeypatch):
+def test_matches_the_stock_model_with_a_fused_head(family, mode, device):
     ours, stock = twin_models(family, device, **PACKABLE[family])
-    calls, operator = [], head.linear_logprobs
-    monkeypatch.setattr(head, "linear_logprobs", lambda *a, **k: calls.append(1) or operator(*a, **k))
-    assert_matches(Actor(ours, temperature=0.7, **MODES[mode]), stock)
-    assert calls == [1]
+    with counting_fused_calls() as operator:
+        assert_matches(Actor(ours, temperature=0.7, **MODES[mode]), stock)
+    assert operator.call_count == 1
 
 
 @pytest.mark.parametrize("family", UNPACKABLE)

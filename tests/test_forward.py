@@ -8,10 +8,8 @@ import torch
 
 from openrlhf_actor import Actor
 
-from .oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from .oracle import MODES, assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
 from .tiny import VOCABULARY, tiny_model, twin_models
-
-MODES = {"padded": {}, "packed": {"packing_samples": True}, "shared": {"packing_samples": True, "share_prefixes": True}}
 
 
 @pytest.fixture(params=MODES)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from openrlhf_actor import Actor
 
-from .oracle import assert_matches, gradient_error, gradients, ragged_batch, scores
+from .oracle import MODES, assert_matches, gradient_error, gradients, ragged_batch, scores
 from .tiny import VOCABULARY, tiny_config, tiny_model, twin_models
 
 
@@ -91,7 +91,7 @@ def test_faults_that_no_config_shows_are_refused(fault):
         scores(Actor(model, packing_samples=True), *ragged_batch())
 
 
-@pytest.mark.parametrize("options", [{}, {"packing_samples": True}, {"packing_samples": True, "share_prefixes": True}])
+@pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gpt_oss"])
 def test_aux_loss_counts_every_real_token_once(family, options):
     ours, stock = twin_models(family, sliding_window=64)

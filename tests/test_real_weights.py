@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from openrlhf_actor import Actor
 
-from .oracle import gradient_error, gradients, one_at_a_time, scores
+from .oracle import MODES, gradient_error, gradients, one_at_a_time, scores
 
 pytestmark = pytest.mark.hub
 TEXTS = [
@@ -32,7 +32,7 @@ def test_padded_packed_and_shared_match_the_stock_model(name, device):
     stock, batch = stock_and_batch(name, device)
     want = one_at_a_time(stock, *batch, 0.7)
     want_gradients = gradients(stock, want)
-    for options in {}, {"packing_samples": True}, {"packing_samples": True, "share_prefixes": True}:
+    for options in MODES.values():
         actor = Actor(name, param_dtype="fp32", temperature=0.7, **options).to(device)
         got = scores(actor, *batch)
         torch.testing.assert_close(got.double(), want, atol=1e-3, rtol=0)

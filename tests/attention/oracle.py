@@ -14,10 +14,10 @@ def shared_batch():
     return read_batch(sequences, torch.arange(300) < torch.tensor([300, 211, 150, 1, 77])[:, None])
 
 
-def draw(tokens, device, dtype, depths=(64, 64), sinks=False, kv_heads=2):
+def draw(tokens, device, dtype, depths=(64, 64), sinks=False):
     """Queries, keys, values and perhaps sinks, with three query heads to a key head."""
-    shapes = [(tokens, 3 * kv_heads, depths[0]), (tokens, kv_heads, depths[0]), (tokens, kv_heads, depths[1])]
-    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes + [(3 * kv_heads,)] * sinks]
+    shapes = [(tokens, 6, depths[0]), (tokens, 2, depths[0]), (tokens, 2, depths[1])]
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes + [(6,)] * sinks]
 
 
 def dense(q, k, v, batch, options):

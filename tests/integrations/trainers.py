@@ -27,11 +27,11 @@ SCRIPTS = {
 }
 
 
-def write_inputs(folder, family="llama", **overrides):
+def write_inputs(folder, **overrides):
     """A model, and answers that follow a rule which it can learn."""
     if dist.get_rank() == 0:
         sizes = {"hidden_size": 64, "head_dim": 16, "initializer_range": 0.1, "vocab_size": 64}
-        save_chat_model(folder / "base", family, **sizes, **overrides)
+        save_chat_model(folder / "base", "llama", **sizes, **overrides)
         rng = random.Random(0)
 
         def text(words):
@@ -85,8 +85,8 @@ def assert_same_training(folder, got, want, adapter=False):
     assert changed <= {"dtype", "pad_token_id"}, changed  # OpenRLHF's tokenizer loader sets the second
 
 
-def check_script(script, extra, folder, family="llama", **overrides):
-    write_inputs(folder, family, **overrides)
+def check_script(script, extra, folder, **overrides):
+    write_inputs(folder, **overrides)
     module = f"openrlhf.cli.train_{script}"
     argv = f"{COMMON} {SCRIPTS[script]} {extra} --train.max_epochs 2 --model.gradient_checkpointing_enable".split()
     argv += [f"--model.model_name_or_path={folder / 'base'}", f"--data.dataset={folder / 'data.jsonl'}"]

@@ -1,15 +1,11 @@
 """What the tests of loading, saving and sharding have in common."""
 
 import copy
-from contextlib import contextmanager
-from unittest import mock
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import AutoModelForCausalLM
-
-from openrlhf_actor import head
 
 from ..oracle import one_at_a_time, ragged_batch, scores
 from ..tiny import tiny_model
@@ -49,14 +45,8 @@ def with_same_adapter(model, actor):
     return twin.eval()
 
 
-def assert_same_scores(actor, model, tolerance=1e-4):
+def assert_same_scores(actor, model):
     sequences, mask = ragged_batch(next(model.parameters()).device)
     with torch.no_grad():
         got, want = scores(actor, sequences, mask), one_at_a_time(model, sequences, mask, actor.temperature)
-    torch.testing.assert_close(got.double(), want, atol=tolerance, rtol=0)
-
-
-@contextmanager
-def counting_fused_calls():
-    with mock.patch.object(head, "linear_logprobs", wraps=head.linear_logprobs) as operator:
-        yield operator
+    torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from openrlhf_actor import Actor
 
-from ..oracle import assert_matches, gradients, ragged_batch, scores
+from ..oracle import assert_matches, counting_fused_calls, gradients, ragged_batch, scores
 from ..tiny import tiny_model, twin_models
-from .helpers import assert_same_scores, counting_fused_calls, saved, stir_adapter, stock, with_same_adapter
+from .helpers import assert_same_scores, saved, stir_adapter, stock, with_same_adapter
 
 
 @pytest.mark.parametrize("built", [False, True])

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from openrlhf_actor import Actor
 
-from ..oracle import gradient_error, gradients, one_at_a_time, ragged_batch, scores
-from .helpers import counting_fused_calls, saved, stir_adapter, stock, with_same_adapter
+from ..oracle import counting_fused_calls, gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from .helpers import saved, stir_adapter, stock, with_same_adapter
 
 bnb = pytest.importorskip("bitsandbytes")
 

@@ -13,8 +13,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from openrlhf_actor import Actor
 from openrlhf_actor.weights import merge
 
-from ..loading.helpers import assert_same_scores, counting_fused_calls, stock
-from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
+from ..loading.helpers import assert_same_scores, stock
+from ..oracle import counting_fused_calls, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, check_training, parameters, shared_checkpoint

@@ -8,8 +8,8 @@ from peft import LoraConfig, get_peft_model
 
 from openrlhf_actor import Actor
 
-from ..loading.helpers import assert_same_scores, counting_fused_calls, saved, stir_adapter, stock
-from ..oracle import gradient_error, one_at_a_time, ragged_batch, scores, weighted_sum
+from ..loading.helpers import assert_same_scores, saved, stir_adapter, stock
+from ..oracle import counting_fused_calls, gradient_error, one_at_a_time, ragged_batch, scores, weighted_sum
 from .engines import ds_config, optimizer, wrap
 
 STEPS = 3
