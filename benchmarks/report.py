@@ -79,6 +79,7 @@ def soak() -> Table:
         ["Tokens in a batch", span("tokens")],
         ["GiB allocated after a step", span("held_gib")],
         ["GiB in PyTorch's cache", span("reserved_gib")],
+        ["Steps since the cache last grew", sum(row["reserved_gib"] == steps[-1]["reserved_gib"] for row in steps) - 1],
         ["Kernels compiled", ", ".join(name for row in steps for name in row["compiled"]) or "none"],
         ["Loss, first and last", f"{steps[0]['loss']:.3f}, {steps[-1]['loss']:.3f}"],
         ["Largest difference from OpenRLHF's loss", f"{max(abs(r['loss'] - r['baseline_loss']) for r in steps):.3f}"],
