@@ -198,26 +198,18 @@ def test_an_aux_loss_of_unknown_form_is_never_computed_from_shared_tokens():
         computed_tokens(Actor(model, packing_samples=True, share_prefixes=True), grouped(100), return_output=True)
 
 
-def tokens_computed(actor):
-    """For four copies of a sample of 60."""
-    sequences, seen = torch.randint(VOCABULARY, (1, 60)).repeat(4, 1), []
-    with actor.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel())):
-        actor(sequences, return_logprobs=True)
-    return seen[-1]
-
-
 @pytest.mark.parametrize(("flag", "tokens"), [(0, 240), (np.False_, 240), (1, 60), (np.True_, 60)])
 def test_sharing_can_be_switched_between_calls(flag, tokens):
-    actor = Actor(tiny_model(), packing_samples=True)
+    actor, copies = Actor(tiny_model(), packing_samples=True), torch.randint(VOCABULARY, (1, 60)).repeat(4, 1)
     actor.share_prefixes = flag
-    assert tokens_computed(actor) == tokens
+    assert computed_tokens(actor, copies) == tokens
     actor.share_prefixes = "no"
     with pytest.raises(TypeError, match="share_prefixes='no'"):
-        tokens_computed(actor)
+        computed_tokens(actor, copies)
 
 
 def test_dropout_in_an_adapter_that_is_added_later_stops_the_sharing():
-    actor = Actor(tiny_model(), packing_samples=True).train()
-    assert tokens_computed(actor) == 60
+    actor, copies = Actor(tiny_model(), packing_samples=True).train(), torch.randint(VOCABULARY, (1, 60)).repeat(4, 1)
+    assert computed_tokens(actor, copies) == 60
     actor.model.add_adapter(LoraConfig(target_modules=["q_proj"], lora_dropout=0.5))
-    assert tokens_computed(actor.train()) == 240
+    assert computed_tokens(actor.train(), copies) == 240
