@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from openrlhf_actor import Actor
-from openrlhf_actor.attention import Plan, choose_kernel
-from openrlhf_actor.devices import upload
 from openrlhf_actor.layout import pack, read_batch
+from openrlhf_actor.layout.upload import upload
+from openrlhf_actor.ops.attention.backends import choose_kernel
+from openrlhf_actor.ops.attention.segments import Plan
 
 from .measure import RESULTS, milliseconds, record
 from .models import QWEN_1_5B, qwen_1_5b

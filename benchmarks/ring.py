@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from openrlhf_actor.attention import Options, Plan, choose_kernel
-from openrlhf_actor.attention.segmented import attend
+from openrlhf_actor.distributed.group import Pending, Ring
 from openrlhf_actor.layout import Batch, pack, read_batch
-from openrlhf_actor.ring import Pending, Ring
+from openrlhf_actor.ops.attention.backends import choose_kernel
+from openrlhf_actor.ops.attention.op import attend
+from openrlhf_actor.ops.attention.segments import Options, Plan
 
 from .measure import RESULTS, milliseconds, record
 

@@ -9,18 +9,20 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from . import checkpointing, scoring, vision, weights
-from .arguments import check_count, check_flag, check_positive, check_tensor
-from .call import Call, failing_together
+from . import weights
+from .checks import check_count, check_flag, check_positive, check_tensor
+from .distributed.group import Ring
+from .hf.structure import has_vision
+from .hf.unwrap import base_model, unwrapped
+from .layers import checkpointing
+from .layers.lora import adapter_off
 from .layout import read_batch
 from .loading import LoadOptions, load
 from .ops import DEFAULT_SAVED_BYTES
 from .probe import Profile, probe
-from .reference import adapter_off
-from .ring import Ring
 from .rollout import Request, Rollout, Sampler
-from .traits import has_vision
-from .wrappers import base_model, unwrapped
+from .scoring import forward, images
+from .scoring.request import Call, failing_together
 
 
 class Actor(nn.Module):
@@ -124,7 +126,7 @@ class Actor(nn.Module):
         device = sequences.device if isinstance(sequences, Tensor) else torch.device("cpu")
         with failing_together(ring, device):
             check_tensor("sequences", sequences)
-            mm_inputs = vision.check_inputs(self.model, mm_inputs, self.packing_samples)
+            mm_inputs = images.check_inputs(self.model, mm_inputs, self.packing_samples)
             profile = self._probed(device)
             call.check(profile, ring)
             batch = read_batch(sequences, attention_mask, action_mask, packed_seq_lens, profile.limits)
@@ -133,8 +135,8 @@ class Actor(nn.Module):
             ring = ring if ring.size > 1 else None
 
         layout = call.lay_out(batch, profile, ring)
-        computed = scoring.run(self.model, profile, call, layout, ring, self._attention, device, mm_inputs)
-        log_probs, output = scoring.restore(computed, call, layout, ring)
+        computed = forward.run(self.model, profile, call, layout, ring, self._attention, device, mm_inputs)
+        log_probs, output = forward.restore(computed, call, layout, ring)
 
         if log_probs is None or not call.log_probs:
             return output

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .arguments import check_count
+from .checks import check_count
 from .layout import read_batch
 from .layout.prefixes import neighbours
 

@@ -13,24 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from . import traits
-from .attention import CannotPack, Options, Plan, is_installed, planned, prepare, uninstall
-from .balance import find_top_k
-from .head import PostHead, output_layer, replaced, same_values
+from .distributed.sharding import is_tensor_parallel, needs_wrapper
+from .hf import structure
+from .hf.structure import configs, model_name, text_config
+from .hf.unwrap import base_model, callable_alone, evaluating, outermost, unwrapped
+from .layers.attention import CannotPack, is_installed, planned, prepare, uninstall
+from .layers.lm_head import PostHead, output_layer, replaced, same_values
+from .layers.moe import find_top_k
+from .layers.rope import Rope
 from .layout import Limits, Segments
-from .rope import Rope
-from .wrappers import (
-    base_model,
-    callable_alone,
-    configs,
-    evaluating,
-    is_tensor_parallel,
-    model_name,
-    needs_wrapper,
-    outermost,
-    text_config,
-    unwrapped,
-)
+from .ops.attention.segments import Options, Plan
 
 _TOKENS = 8
 
@@ -83,7 +75,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
 def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
     bare, segmented = unwrapped(model), is_installed(base_model(model))
     runner = callable_alone(model)
-    inputs = traits.input_vocabulary(model)
+    inputs = structure.input_vocabulary(model)
     ids = trial_tokens(_TOKENS, inputs, device)
     ids[1, : _TOKENS // 2] = ids[0, : _TOKENS // 2]
 
@@ -91,7 +83,7 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
         return runner(input_ids=input_ids, use_cache=False, return_dict=True, **kwargs)
 
     with _undisturbed(model, device):
-        output = run(ids, **({"output_router_logits": True} if traits.has_router(model) else {}))
+        output = run(ids, **({"output_router_logits": True} if structure.has_router(model) else {}))
         logits = output.get("logits")
         if logits is None or logits.shape[:-1] != ids.shape:
             raise ValueError(
@@ -120,8 +112,8 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
             configs=configs(model),
             fingerprint=_fingerprint(model, configs(model)),
             rope=Rope.of(model),
-            limits=Limits(inputs, logits.shape[-1], traits.position_limit(model)),
-            noise=traits.noise_settings(bare),
+            limits=Limits(inputs, logits.shape[-1], structure.position_limit(model)),
+            noise=structure.noise_settings(bare),
             post_head=_post_head(run, output_layer(model), ids) if outermost(model) is bare else None,
             has_aux_loss=isinstance(aux_loss, Tensor),
             top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,

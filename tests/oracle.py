@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from openrlhf_actor import head
+from openrlhf_actor.layers import lm_head
 
 from .tiny import VOCABULARY
 
@@ -86,5 +86,5 @@ def assert_matches(actor, stock, batch=None, tolerance=1e-4, **options):
 
 @contextmanager
 def counting_fused_calls():
-    with mock.patch.object(head, "linear_logprobs", wraps=head.linear_logprobs) as operator:
+    with mock.patch.object(lm_head, "linear_logprobs", wraps=lm_head.linear_logprobs) as operator:
         yield operator

@@ -13,7 +13,8 @@ import transformers
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from openrlhf_actor import Actor, head
+from openrlhf_actor import Actor
+from openrlhf_actor.layers import lm_head
 
 from .oracle import gradient_error, gradients, one_at_a_time, ragged_batch, scores
 from .tiny import tiny_config, twin_models
@@ -68,7 +69,7 @@ def verdict(model_type, want, want_gradients, **options):
         return f"WRONG by {errors}", None
     if actor._profile.post_head is None:
         return "matches", "full logits"
-    return "matches", "fused" if head.is_fusable(head.output_layer(model)) else "scored rows"
+    return "matches", "fused" if lm_head.is_fusable(lm_head.output_layer(model)) else "scored rows"
 
 
 def examine(model_type):

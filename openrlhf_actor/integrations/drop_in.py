@@ -1,10 +1,12 @@
 """The class that takes the place of `openrlhf.models.Actor`."""
 
+import importlib
+import sys
 import warnings
 from typing import Any, ClassVar
 
 from .. import actor
-from ..attention.kernels import require_kernel
+from ..ops.attention.backends import require_kernel
 
 
 class _StandsForAll(type):
@@ -31,3 +33,22 @@ class Actor(actor.Actor, metaclass=_StandsForAll):
                     stacklevel=2,
                 )
         super().__init__(*args, **options)
+
+
+def replace_actor(trust_remote_code: bool) -> None:
+    """In this process, under every name that OpenRLHF's modules, or the running script, have imported it by."""
+    theirs = openrlhf_module().Actor
+    Actor.kinds, Actor.trusts_remote_code = (*Actor.kinds, theirs), trust_remote_code
+    for name, module in list(sys.modules.items()):
+        if name == "__main__" or name.partition(".")[0] == "openrlhf":
+            names = getattr(module, "__dict__", {})
+            names.update({key: Actor for key, value in names.items() if value is theirs})
+
+
+def openrlhf_module() -> Any:
+    try:
+        return importlib.import_module("openrlhf.models.actor")
+    except ImportError as error:
+        raise ImportError(
+            f"patch_openrlhf needs OpenRLHF, which does not import ({error}); pip install openrlhf==0.11.2."
+        ) from error

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..arguments import check_count, check_tensor, check_token_ids
+from ..checks import check_count, check_tensor, check_token_ids
 
 Indices = NDArray[np.int64]
 

@@ -5,7 +5,7 @@ Runs of tokens are copied as slices: the time goes into touching new memory, and
 
 import numpy as np
 
-from . import shards
+from . import partition
 from .batch import Batch, Indices, offsets, ranges
 from .layout import Layout, Segments
 from .prefixes import Loan, find_loans
@@ -15,7 +15,7 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
     """`share=None` shares prefixes when that pays. Without `zigzag`, ranks take slices of plain order."""
     loans, borrowed = find_loans(batch, share), np.zeros_like(batch.lengths)
     borrowed[[loan.sample for loan in loans]] = [loan.copy.stop - loan.copy.start for loan in loans]
-    deal = shards.zigzag if zigzag and ranks > 1 else shards.contiguous
+    deal = partition.zigzag if zigzag and ranks > 1 else partition.contiguous
     holder, sample, start, stop = deal(borrowed, batch.lengths, ranks).T
     counts = np.bincount(holder, stop - start, ranks).astype(np.int64)
     # On a ring every rank gets a filler at the batch's last position: dynamic RoPE takes its frequencies

@@ -18,8 +18,8 @@ from transformers import (
 )
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, find_adapter_config_file
 
-from ..traits import has_vision
-from . import zero
+from ..distributed import zero3
+from ..hf.structure import has_vision
 from .options import LoadOptions
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -88,7 +88,7 @@ def _saved_adapter(name: str, keywords: dict[str, Any]) -> SavedAdapter | None:
 def skeleton(checkpoint: Checkpoint, options: LoadOptions) -> Any:
     """The model without its weights."""
     # Not under torch.device("meta"): the model's code is imported in here, and may make tensors that it keeps.
-    with zero.suspended(), init_empty_weights(include_buffers=False), torch.random.fork_rng([]):
+    with zero3.suspended(), init_empty_weights(include_buffers=False), torch.random.fork_rng([]):
         return checkpoint.auto_class.from_config(
             copy.deepcopy(checkpoint.config),
             dtype=options.dtype,
@@ -117,8 +117,8 @@ def read(checkpoint: Checkpoint, options: LoadOptions, attention: str | None) ->
         )
     placement: Any = nullcontext()
     if options.ds_config and options.zero_stage == 3:
-        dtype = options.dtype or zero.precision(options.ds_config) or checkpoint.config.dtype or torch.float32
-        keywords["dtype"], placement = dtype, zero.partitioning(options.ds_config, dtype)
+        dtype = options.dtype or zero3.precision(options.ds_config) or checkpoint.config.dtype or torch.float32
+        keywords["dtype"], placement = dtype, zero3.partitioning(options.ds_config, dtype)
     with placement:
         model, report = checkpoint.auto_class.from_pretrained(checkpoint.name, **keywords)
     if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):

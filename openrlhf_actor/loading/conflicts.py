@@ -8,10 +8,11 @@ import torch
 from peft import PeftModel
 from torch import nn
 
-from .. import attention
-from ..reference import LEAVE_THE_BASE_ALONE
-from ..wrappers import base_model, is_partitioned, under_fsdp, unwrapped
-from . import liger, zero
+from ..distributed import zero3
+from ..distributed.sharding import is_partitioned, under_fsdp
+from ..hf.unwrap import base_model, unwrapped
+from ..layers import attention, liger
+from ..layers.lora import LEAVE_THE_BASE_ALONE
 from .checkpoint import Checkpoint
 from .options import LoadOptions
 
@@ -62,7 +63,7 @@ def when_loading(options: LoadOptions) -> Iterator[Exception]:
             yield ValueError("load_in_4bit=True gives weights that ZeRO-3 cannot partition; use stage 2 in ds_config.")
         if options.device_map is not None:
             yield ValueError(f"device_map={options.device_map!r} and ZeRO-3 both place the weights; drop device_map.")
-        engine = zero.precision(options.ds_config)
+        engine = zero3.precision(options.ds_config)
         if engine is not None and options.dtype not in (None, engine):
             yield ValueError(
                 f"ds_config partitions the weights as {engine}, but {options.dtype_option} asks for {options.dtype}; "

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..arguments import check_count, check_flag, check_positive
+from ..checks import check_count, check_flag, check_positive
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _FLAGS = (

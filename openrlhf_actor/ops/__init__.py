@@ -1,7 +1,5 @@
-"""Log-probabilities and entropy from tensors. Nothing here knows about models or batches."""
+"""Operators: tensors in, tensors out. Nothing here knows about models."""
 
-from .linear import DEFAULT_SAVED_BYTES, linear_logprobs
-from .logits import logprobs_from_logits
-from .softmax import LogProbs
+from .logprobs import DEFAULT_SAVED_BYTES, LogProbs, linear_logprobs, logprobs_from_logits
 
 __all__ = ["DEFAULT_SAVED_BYTES", "LogProbs", "linear_logprobs", "logprobs_from_logits"]

@@ -1,7 +1,7 @@
 """Samples responses from the distribution that `Actor.forward` scores."""
 
+from .generate import Sampler
 from .request import Request
 from .result import Rollout
-from .sampler import Sampler
 
 __all__ = ["Request", "Rollout", "Sampler"]

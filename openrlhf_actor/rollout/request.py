@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import check_count, check_flag, check_positive, check_token_ids
+from ..checks import check_count, check_flag, check_positive, check_token_ids
+from ..hf.structure import model_name, text_config
+from ..hf.unwrap import base_model
 from ..layout import read_batch
 from ..layout.batch import ranges
 from ..probe import Profile
-from ..wrappers import base_model, model_name, text_config
 
 
 @dataclass(frozen=True)

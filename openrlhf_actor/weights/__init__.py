@@ -1,6 +1,6 @@
 """From a model, however it is wrapped, to files or to an inference engine."""
 
-from .inference import inference_weights
+from .export import inference_weights
 from .save import save
 
 __all__ = ["inference_weights", "save"]

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from ..wrappers import gathered, is_tensor_parallel, peeled
+from ..distributed.sharding import gathered, is_tensor_parallel
+from ..hf.unwrap import peeled
 
 
 class Whole(NamedTuple):

@@ -10,8 +10,9 @@ from peft.tuners import lora
 from torch import nn
 from transformers import Conv1D
 
-from ..replica import replica
-from ..wrappers import adapter_layers, base_model, is_adapter_layer, model_name, peeled, unwrapped
+from ..hf.clone import replica
+from ..hf.structure import adapter_layers, is_adapter_layer, model_name
+from ..hf.unwrap import base_model, peeled, unwrapped
 from .gather import Whole
 
 

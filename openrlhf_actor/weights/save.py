@@ -12,10 +12,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..arguments import check_flag
-from ..replica import replica
-from ..wrappers import adapter_layers, base_model, configs, own_configs, unwrapped
-from .folder import check_kind, replacing
+from ..checks import check_flag
+from ..hf.clone import own_configs, replica
+from ..hf.structure import adapter_layers, configs
+from ..hf.unwrap import base_model, unwrapped
+from .atomic import check_kind, replacing
 from .gather import Whole, whole_tensors
 from .merge import check_mergeable, merged, outermost_adapters, unties_head
 

@@ -9,9 +9,9 @@ import torch
 from openrlhf_actor import Actor
 from openrlhf_actor.integrations import patch_openrlhf
 
+from ..distributed.training import Recipe, shared_checkpoint
 from ..loading.helpers import stir_adapter
 from ..oracle import gradient_error, gradients, ragged_batch
-from ..sharded.training import Recipe, shared_checkpoint
 from .harness import our_actor, their_actor
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openrlhf_actor.layout import pack, pad, read_batch, shards
+from openrlhf_actor.layout import pack, pad, partition, read_batch
 
 
 @st.composite
@@ -88,7 +88,7 @@ def test_each_token_is_computed_once_and_sees_exactly_its_history(tensors, share
 
 def dealt(lengths, ranks, key_work):
     batch = read_batch(torch.zeros(1, sum(lengths), dtype=torch.long), packed_seq_lens=lengths)
-    with mock.patch.object(shards, "_KEY_WORK", key_work):
+    with mock.patch.object(partition, "_KEY_WORK", key_work):
         return [pack(batch, rank=rank, ranks=ranks) for rank in range(ranks)]
 
 
@@ -97,21 +97,21 @@ def pairs(layout):
 
 
 def slowest(layouts):
-    return max(pairs(layout) + shards._KEY_WORK / 2 * len(layout.segments.keys) for layout in layouts)
+    return max(pairs(layout) + partition._KEY_WORK / 2 * len(layout.segments.keys) for layout in layouts)
 
 
 @given(st.lists(st.integers(500, 30_000), min_size=1, max_size=12), st.sampled_from([2, 3, 8]))
 def test_zigzag_evens_out_tokens_and_work(lengths, ranks):
-    by_pairs, by_time = dealt(lengths, ranks, 0), dealt(lengths, ranks, shards._KEY_WORK)
+    by_pairs, by_time = dealt(lengths, ranks, 0), dealt(lengths, ranks, partition._KEY_WORK)
     for layouts in by_pairs, by_time:
         assert np.ptp([layout.uses.sum() for layout in layouts]) <= 1
     assert max(map(pairs, by_pairs)) < 1.05 * np.mean(list(map(pairs, by_pairs)))
-    assert slowest(by_time) <= slowest(by_pairs) + shards._KEY_WORK / 2  # a filler is one more key
+    assert slowest(by_time) <= slowest(by_pairs) + partition._KEY_WORK / 2  # a filler is one more key
 
 
 def test_a_rank_that_reads_more_keys_gets_fewer_pairs():
     lengths = [32_768, 16_384, 12_000, 9000, 7000, 5000, 4096, 3000, 2500, 2048, 1500, 1000]
-    assert slowest(dealt(lengths, 8, shards._KEY_WORK)) < 0.99 * slowest(dealt(lengths, 8, 0))
+    assert slowest(dealt(lengths, 8, partition._KEY_WORK)) < 0.99 * slowest(dealt(lengths, 8, 0))
 
 
 def test_one_sample_gives_each_rank_a_late_and_an_early_chunk():

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, dynamic_module_utils
 
 from openrlhf_actor import Actor
-from openrlhf_actor.loading import conflicts, liger
+from openrlhf_actor.layers import liger
+from openrlhf_actor.loading import conflicts
 
 from ..oracle import assert_matches, ragged_batch
 from ..tiny import tiny_model, twin_models

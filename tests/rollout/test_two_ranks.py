@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from openrlhf_actor import Actor
 
+from ..distributed.engines import ds_config, wrap
+from ..distributed.training import Recipe, shared_checkpoint
 from ..loading.helpers import stock
 from ..oracle import one_at_a_time
 from ..ranks import ON_THE_CPU, run_in_folders, selected
-from ..sharded.engines import ds_config, wrap
-from ..sharded.training import Recipe, shared_checkpoint
 from .chat import save_chat_model
 from .oracle import assert_follows, assert_greedy, greedy, ragged_prompts
 

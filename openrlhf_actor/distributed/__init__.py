@@ -1,0 +1,1 @@
+"""Process groups, failures across ranks, and sharded weights."""

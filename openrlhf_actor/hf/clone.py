@@ -1,0 +1,51 @@
+"""Copies of a model's structure, which can be changed or filled without touching the model."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedConfig
+
+from .unwrap import peeled
+
+
+def replica(module: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+    """New modules, without the trainer's wrappers, that hold `convert` of each parameter. Not meant to be run."""
+    module = peeled(module)
+    kind = type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
+    new: Any = object.__new__(kind)
+    for name, value in vars(module).items():
+        vars(new)[name] = copy.copy(value) if type(value) in (list, set, dict, OrderedDict) else value
+    vars(new)["_parameters"] = {name: p if p is None else convert(p) for name, p in module._parameters.items()}
+    vars(new)["_modules"] = {name: m if m is None else replica(m, convert) for name, m in module._modules.items()}
+    return new
+
+
+def hollow(model: nn.Module) -> Any:
+    """A replica with its own configs, whose parameters have no storage."""
+    made: dict[int, nn.Parameter] = {}  # tied parameters stay tied
+
+    def empty(parameter: Tensor) -> Tensor:
+        if id(parameter) not in made:
+            dtype = parameter.dtype if parameter.is_floating_point() else torch.float32
+            shape = getattr(parameter, "ds_shape", parameter.shape)
+            new = made[id(parameter)] = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
+            if not parameter.is_floating_point():  # peft reads a quantized weight's settings
+                vars(new).update(vars(parameter))
+        return made[id(parameter)]
+
+    new = replica(model, empty)
+    own_configs(new)
+    return new
+
+
+def own_configs(model: nn.Module) -> None:
+    """Gives the model copies of its configs, which other models may have been built from too."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            vars(module)["config"] = copy.deepcopy(config, copies)

@@ -1,0 +1,47 @@
+"""A mixture of experts' load-balancing loss, for tokens that are shared between samples or spread over a ring."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..distributed.group import Ring
+from . import checkpointing
+
+
+def balance_loss(router_logits: Sequence[Tensor], top_k: int, uses: Tensor, ring: Ring | None = None) -> Tensor:
+    """The Switch Transformer's loss over all layers, counting each token `uses` times."""
+    weights = uses.flatten().float()
+    picks = mass = weights.new_zeros(router_logits[0].shape[-1])
+    for logits in router_logits:
+        probabilities = logits.to(weights.device).flatten(0, -2).softmax(-1)
+        chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
+        picks = picks + (chosen * weights[:, None]).sum(0)
+        mass = mass + (probabilities * weights[:, None]).sum(0)
+    if ring is not None:
+        picks, mass = ring.gather(torch.stack([picks, mass])[None]).sum(0)
+    rows = (picks.detach().sum() / top_k).clamp(min=1)
+    return len(picks) * ((picks / rows) * (mass / rows)).sum()
+
+
+def find_top_k(router_logits: Sequence[Tensor] | None, aux_loss: Tensor) -> int | None:
+    """The `top_k` with which `balance_loss` gives the model's own `aux_loss`, if any does."""
+    if not router_logits or len({logits.shape for logits in router_logits}) != 1:
+        return None
+    uses = aux_loss.new_ones(router_logits[0].shape[:-1])
+    for top_k in range(1, min(64, router_logits[0].shape[-1]) + 1):
+        if torch.isclose(balance_loss(router_logits, top_k, uses), aux_loss.float(), rtol=1e-5):
+            return top_k
+    return None
+
+
+def warn_if_untrainable(model: nn.Module, router_logits: Sequence[Tensor]) -> None:
+    """Router logits are recorded in a layer's first run, which reentrant checkpointing makes without gradients."""
+    cut_off = torch.is_grad_enabled() and not all(t.requires_grad for t in router_logits)
+    if cut_off and checkpointing.is_active(model) and any(p.requires_grad for p in model.parameters()):
+        warnings.warn(
+            "aux_loss has no gradient under reentrant gradient checkpointing; "
+            'pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
+            stacklevel=2,
+        )

@@ -1,0 +1,88 @@
+"""Adds a LoRA adapter, new or saved."""
+
+import copy
+from typing import Any
+
+from peft import LoraConfig, TaskType, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from ..distributed.sharding import gathered
+from ..hf.clone import hollow
+from ..hf.encoder import encoder_pattern
+from ..hf.structure import model_name
+from .checkpoint import SavedAdapter
+from .options import LoadOptions
+
+
+def add_new(model: Any, options: LoadOptions) -> Any:
+    targets = options.target_modules
+    if targets is not None and not isinstance(targets, str):
+        targets = "all-linear" if "all-linear" in targets else list(targets)
+    config = LoraConfig(
+        task_type=TaskType.CAUSAL_LM,
+        r=int(options.lora_rank),
+        lora_alpha=options.lora_alpha,
+        lora_dropout=float(options.lora_dropout),
+        target_modules=targets,
+        exclude_modules=encoder_pattern(model) if options.freeze_visual_encoder else None,
+    )
+    problem = f"target_modules={options.target_modules!r} does not fit {model_name(model)}"
+    try:
+        adapted = get_peft_model(model, config, revision=(options.model_kwargs or {}).get("revision"))
+    except ValueError as error:
+        raise ValueError(f'{problem}; pass names of its linear layers, or "all-linear". peft says: {error}') from error
+    if isinstance(targets, list):  # peft is content if one name matches
+        found = [f".{name}" for name in adapted.base_model.targeted_module_names]
+        asked = set(targets) & set(adapted.active_peft_config.target_modules)  # less those that name fused experts
+        if unused := sorted(name for name in asked if not any(full.endswith(f".{name}") for full in found)):
+            raise ValueError(f"{problem}, which has no {unused} to adapt; leave those out.")
+    return adapted
+
+
+def add_saved(model: Any, adapter: SavedAdapter) -> Any:
+    """The saved adapter's layers, trainable. `fill` gives them their weights."""
+    config = copy.deepcopy(adapter.config)
+    config.inference_mode, config.base_model_name_or_path = False, None
+    if all(parameter.is_meta for parameter in model.parameters()):  # PiSSA and its like would read the weights
+        config.init_lora_weights = True
+    return get_peft_model(model, config)
+
+
+def check_same(model: Any, adapter: SavedAdapter, options: LoadOptions) -> None:
+    """A script may resume with the options it started with, but not with others."""
+    saved = adapter.config
+    pairs = {"lora_rank": saved.r, "lora_alpha": saved.lora_alpha, "lora_dropout": saved.lora_dropout}
+    others = [f"{name}={value}" for name, value in pairs.items() if getattr(options, name) != value]
+    if options.target_modules is not None:
+        asked, held = add_new(hollow(model), options), add_saved(hollow(model), adapter)
+        if _adapted(asked) != _adapted(held):
+            others.append(f"target_modules={saved.target_modules}")
+    if others:
+        raise ValueError(
+            f"The adapter {adapter.name!r} has {', '.join(others)}, and the options say otherwise; "
+            "pass those values, or lora_rank=0 to take the adapter as it is."
+        )
+
+
+def fill(model: Any, adapter: SavedAdapter) -> None:
+    weights = load_peft_weights(adapter.name, device="cpu", **adapter.keywords)
+    # An adapter may carry embeddings or biases of the base model, which ZeRO-3 has partitioned by now.
+    carried = [parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in weights]
+    with gathered(carried, write=True):
+        try:
+            report = set_peft_model_state_dict(model, weights)
+        except RuntimeError as error:
+            raise ValueError(
+                f"The adapter {adapter.name!r} does not fit its base model. If that was resized, resize it again, add "
+                f"the adapter with peft.PeftModel.from_pretrained, and pass the built model. peft says: {error}"
+            ) from error
+    missing = [key for key in report.missing_keys if ".lora_" in key]
+    if missing or report.unexpected_keys:
+        raise ValueError(
+            f"The adapter {adapter.name!r} does not match its own configuration: it lacks {missing[:4]}, and has "
+            f"{report.unexpected_keys[:4]} to spare. Pass a whole adapter, saved for this base model."
+        )
+
+
+def _adapted(model: Any) -> set[str]:
+    return {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}

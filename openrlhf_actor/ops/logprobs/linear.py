@@ -1,0 +1,173 @@
+"""`linear_logprobs`: its arguments, and its registration with autograd and torch.compile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...checks import check_count, check_positive
+from . import chunks
+from .backward import backward
+from .forward import forward
+from .operands import SKIP, check_floats, check_gathered, check_labels, check_range, in_range, moved
+from .softmax import Form, LogProbs, shaped
+
+DEFAULT_SAVED_BYTES = 4 << 30
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    max_saved_bytes: int = DEFAULT_SAVED_BYTES,
+) -> LogProbs:
+    """Log-probabilities of `labels` under a linear head, without building its logits.
+
+    With `z = logit_scale * (hidden @ weight.T + bias)`, then `z = softcap * tanh(z / softcap)` if given,
+    the distribution is `softmax(z / temperature)`. Both results are fp32 and differentiable.
+
+    Args:
+        hidden: (..., H) in bf16, fp16 or fp32.
+        weight: (V, H) in the same dtype, unless autocast is on.
+        labels: (...) token ids. A row labelled -100 is skipped and gives 0. On the CPU, they are checked without
+            waiting for the GPU.
+        max_saved_bytes: memory that forward may keep so that backward recomputes less.
+    """
+    form = Form(
+        check_positive("temperature", temperature),
+        check_positive("logit_scale", logit_scale),
+        None if softcap is None else check_positive("softcap", softcap),
+    )
+    budget = check_count("max_saved_bytes", max_saved_bytes)
+    hidden, weight = _operands(hidden, weight, bias)
+    flat = check_labels(labels, "hidden", hidden)
+    hidden = hidden.reshape(-1, hidden.shape[-1])
+    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if not (torch.is_grad_enabled() and (trained or hidden.requires_grad)):
+        budget = 0
+
+    def score(rows: Tensor, ids: Tensor) -> Sequence[Tensor]:
+        return _forward(rows, weight, bias, ids, form.temperature, form.scale, form.softcap, budget, trained)[:2]
+
+    skips = not torch.compiler.is_compiling() and check_range(flat, len(weight))
+    flat = moved(flat, hidden.device)
+    if torch.compiler.is_compiling():  # a graph's shapes cannot depend on the labels
+        live = flat != SKIP
+        scores = score(hidden.where(live[:, None], 0), in_range(flat, len(weight)).clamp(min=0))
+        scores = [values.where(live, 0) for values in scores]
+    elif skips:
+        live = (flat != SKIP).nonzero()[:, 0]
+        scores = score(hidden.index_select(0, live), flat[live])
+        scores = [values.new_zeros(len(flat)).index_copy(0, live, values) for values in scores]
+    else:
+        scores = score(hidden, flat)
+    return shaped(scores, labels.shape, return_entropy)
+
+
+def _operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    device = check_floats("hidden", hidden).device
+    for name, parameter in [("weight", weight)] + ([] if bias is None else [("bias", bias)]):
+        check_floats(name, parameter, device)
+        if not torch.compiler.is_compiling():
+            check_gathered(name, parameter)
+    if weight.ndim != 2 or 0 in weight.shape or hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)} and hidden {tuple(hidden.shape)}; "
+            "pass weight as (vocabulary, H) and hidden as (..., H), with neither size 0."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; pass one value for each token, shape ({len(weight)},).")
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        return hidden.to(dtype), weight.to(dtype)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one, or use torch.autocast.")
+    return hidden, weight
+
+
+@torch.library.custom_op("openrlhf_actor::linear_logprobs", mutates_args=())
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    temperature: float,
+    scale: float,
+    softcap: float | None,
+    budget: int,
+    trained: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    form = Form(temperature, scale, softcap)
+    saved = chunks.allocate(hidden, len(weight), budget, trained)
+    if not len(hidden):
+        return saved[0].new_empty(0), saved[0].new_empty(0), *saved
+    with torch.autocast(hidden.device.type, enabled=False):
+        return *forward(chunks.Problem(hidden, weight, bias, labels, form, budget), chunks.view(*saved)), *saved
+
+
+@_forward.register_fake
+def _(hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_, budget, trained = rest
+    log_probs = hidden.new_empty(hidden.shape[0], dtype=torch.float32)
+    return log_probs, torch.empty_like(log_probs), *chunks.allocate(hidden, weight.shape[0], budget, trained)
+
+
+@torch.library.custom_op("openrlhf_actor::linear_logprobs_backward", mutates_args=())
+def _backward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    saved: list[Tensor],
+    by_log_prob: Tensor,
+    by_entropy: Tensor | None,
+    temperature: float,
+    scale: float,
+    softcap: float | None,
+    wanted: list[bool],
+) -> list[Tensor]:
+    check_gathered("weight", weight)
+    inputs = _chosen((hidden, weight, bias), wanted)
+    if not len(hidden):
+        return [tensor.new_zeros(tensor.shape) for tensor in inputs]
+    problem = chunks.Problem(hidden, weight, bias, labels, Form(temperature, scale, softcap))
+    with torch.autocast(hidden.device.type, enabled=False):
+        grads = backward(problem, chunks.view(*saved), by_log_prob, by_entropy, wanted)
+    return [grad.to(tensor.dtype) for grad, tensor in zip(_chosen(grads, wanted), inputs, strict=True)]
+
+
+@_backward.register_fake
+def _(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in _chosen((hidden, weight, bias), rest[-1])]
+
+
+def _chosen(tensors: tuple[Tensor | None, ...], wanted: list[bool]) -> list[Tensor]:
+    return [tensor for tensor, want in zip(tensors, wanted, strict=True) if want and tensor is not None]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
+    ctx.form = inputs[4:7]
+
+
+def _differentiate(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None, *_: None) -> tuple[Any, ...]:
+    if by_log_prob is None:
+        if by_entropy is None:
+            return (None,) * 9
+        by_log_prob = torch.zeros_like(by_entropy)
+    hidden, weight, bias, labels, *saved = ctx.saved_tensors
+    wanted = list(ctx.needs_input_grad[:3])
+    grads = iter(_backward(hidden, weight, bias, labels, saved, by_log_prob, by_entropy, *ctx.form, wanted))
+    return *(next(grads) if want else None for want in wanted), *(None,) * 6
+
+
+_forward.register_autograd(_differentiate, setup_context=_remember)

@@ -1,0 +1,75 @@
+"""What the operators accept."""
+
+import torch
+from torch import Tensor
+
+from ...checks import check_tensor, check_token_ids
+
+SKIP = -100
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    tensor = check_tensor(name, value)
+    if tensor.dtype not in _FLOATS:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; cast it to bfloat16, float16 or float32.")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {tensor.device}; move it to the CPU or a CUDA device.")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device} but hidden is on {device}; move them to one device.")
+    return tensor
+
+
+def check_labels(labels: object, name: str, rows: Tensor) -> Tensor:
+    """Flat int64 labels, one for each row of the tensor called `name`."""
+    ids = check_token_ids("labels", labels)
+    if rows.ndim == 0 or ids.shape != rows.shape[:-1]:
+        raise ValueError(
+            f"labels has shape {tuple(ids.shape)} but {name} has {tuple(rows.shape)}; "
+            f"pass one label for each row, shape {tuple(rows.shape[:-1])}."
+        )
+    if ids.device != rows.device and not ids.is_cpu:
+        raise ValueError(f"labels is on {ids.device} but {name} is on {rows.device}; move it there, or to the CPU.")
+    return ids.reshape(-1).long().contiguous()
+
+
+def moved(labels: Tensor, device: torch.device) -> Tensor:
+    """Does not wait for the device. The copy is not pinned, so the caller may overwrite `labels` at once."""
+    return labels if labels.device == device else labels.clone().to(device, non_blocking=True)
+
+
+def check_gathered(name: str, tensor: Tensor) -> None:
+    """A kernel launched on a sharded parameter would read memory that is not there."""
+    partitioned = hasattr(tensor, "ds_id") and tensor.numel() == 0
+    if partitioned or hasattr(tensor, "device_mesh") or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+        raise ValueError(
+            f"{name} (shape {tuple(tensor.shape)}) is sharded by ZeRO-3 or FSDP and not gathered; "
+            "call linear_logprobs inside the forward of the module that owns it."
+        )
+
+
+def check_range(labels: Tensor, vocabulary: int) -> bool:
+    """Raises on a label outside the vocabulary; says whether any is skipped. Waits for the labels' device."""
+    if not labels.numel():
+        return False
+    low, high = torch.stack(labels.aminmax()).tolist()
+    if low < 0 or high >= vocabulary:
+        bad = labels[(labels != SKIP) & ((labels < 0) | (labels >= vocabulary))]
+        if bad.numel():
+            raise ValueError(
+                f"labels holds {int(bad[0])}, outside the vocabulary of {vocabulary}; "
+                f"use ids from 0 to {vocabulary - 1}, or {SKIP} to skip a row."
+            )
+    return low < 0
+
+
+@torch.library.custom_op("openrlhf_actor::in_range", mutates_args=())
+def in_range(labels: Tensor, vocabulary: int) -> Tensor:
+    """`check_range` as a node of a compiled graph."""
+    check_range(labels, vocabulary)
+    return labels.clone()
+
+
+@in_range.register_fake
+def _(labels: Tensor, vocabulary: int) -> Tensor:
+    return torch.empty_like(labels)

@@ -1,0 +1,35 @@
+"""Launch helpers and casts that every operator's Triton kernels use. Importing this imports Triton."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def run(kernel: Any, grid: tuple[int, ...], on: Tensor, *args: Any, **options: Any) -> None:
+    with torch.cuda.device_of(on):  # Triton launches on the current device
+        kernel[grid](*args, **options)
+
+
+def with_unit_stride(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def run_by_row(kernel: Any, out: Tensor, *args: Any) -> None:
+    rows, width = out.shape
+    block = min(1024, next_power_of_2(width))
+    run(kernel, (rows, cdiv(width, block)), out, *args, WIDTH=width, BLOCK=block, num_warps=max(1, block // 512))
+
+
+@triton.jit
+def narrowed(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's cast does not round to nearest
+        bits = value.to(tl.uint32, bitcast=True)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return value.to(dtype)

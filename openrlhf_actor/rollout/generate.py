@@ -1,0 +1,59 @@
+"""From prompts to a rollout."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..probe import Profile
+from .cache_check import NOT_FINITE, ignores_padding
+from .hf_generate import decode, unrounded_logits
+from .lockstep import Step, stepping
+from .request import Request
+from .result import Rollout, assemble
+
+
+@dataclass
+class Sampler:
+    """Remembers what a trial found out about the model that `profile` describes."""
+
+    profile: Profile
+    ignores_padding: bool | None = None
+
+    def generate(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request) -> Rollout:
+        with stepping(model, self.profile, input_ids.device) as step:
+            request.check()
+            eos, pad = request.special_tokens(self.profile)
+            prompts, mask = request.prompts(input_ids, attention_mask, self.profile)
+            if self.ignores_padding is None:
+                self.ignores_padding = ignores_padding(self.profile, step, input_ids.device)
+
+            responses = prompts.new_zeros(len(prompts), request.max_new_tokens)
+            groups = torch.zeros_like(prompts[:, 0]) if self.ignores_padding else mask.sum(1)
+            for group in groups.unique().tolist():
+                rows = groups == group
+                tokens = _respond(self.profile, step, prompts[rows], mask[rows], request, eos)
+                responses[rows, : tokens.shape[1]] = tokens
+        return assemble(prompts, mask, responses, eos, pad, trim=not request.pad_to_max)
+
+
+def _respond(profile: Profile, step: Step, ids: Tensor, mask: Tensor, request: Request, eos: list[int]) -> Tensor:
+    sound = torch.ones((), dtype=torch.bool, device=ids.device)
+
+    def temper(logits: Tensor) -> Tensor:
+        """NaN is noted and hidden: sampling from it is a device-side assert, and testing for it here a wait."""
+        top = logits.amax(1, keepdim=True)
+        sound.logical_and_(top.isfinite().all())
+        shifted = (logits - top) / request.temperature if request.do_sample else logits
+        return shifted.masked_fill(shifted.isnan(), 0.0)
+
+    settings: dict[str, Any] = {"max_new_tokens": int(request.max_new_tokens), "eos_token_id": eos or None}
+    if request.do_sample:  # top_k is 50 if left unset
+        settings |= {"do_sample": True, "top_k": int(request.top_k or 0), "top_p": float(request.top_p or 1)}
+    with unrounded_logits(profile) if request.do_sample else nullcontext():
+        tokens = decode(profile, step, ids, mask, temper, **settings)
+    if not sound:
+        raise FloatingPointError(NOT_FINITE)
+    return tokens

@@ -1,0 +1,1 @@
+"""From a padded batch to per-token results."""

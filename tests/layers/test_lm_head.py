@@ -1,0 +1,178 @@
+"""The head inside models whose output layer is not a plain one."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from openrlhf_actor import Actor
+from openrlhf_actor.ops.logprobs import reference
+
+from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from ..tiny import tiny_model, twin_models
+
+PACKING = pytest.mark.parametrize("packing", [False, True])
+
+
+class Largest(TorchDispatchMode):
+    """The largest tensor that any operator returns."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        self.elements = max(
+            [self.elements, *(t.numel() for t in torch.utils._pytree.tree_leaves(out) if torch.is_tensor(t))]
+        )
+        return out
+
+
+@PACKING
+def test_only_action_rows_reach_the_head_and_no_logits_leave_it(packing):
+    actor = Actor(tiny_model(vocab_size=5000), packing_samples=packing, share_prefixes=False, max_saved_bytes=0)
+    sequences, actions = torch.randint(5000, (4, 100)), torch.ones(4, 60)
+    actor(sequences, actions)
+    shapes = []
+    actor.model.lm_head.register_forward_hook(lambda module, args, out: shapes.append((args[0].shape, out.shape)))
+    with Largest() as largest:
+        actor(sequences, actions).sum().backward()
+    assert shapes == [((1, 240, 32), (2, 240))]
+    assert largest.elements < 240 * 5000 / 4
+
+
+def test_the_cpu_works_in_bounded_pieces():
+    hidden, weight = torch.randn(reference.BLOCK_ROWS, 8), torch.randn(20_000, 8)
+    labels, shift = torch.zeros(len(hidden), dtype=torch.long), torch.zeros(len(hidden))
+    with Largest() as largest:
+        reference.exp_sums(hidden, weight, None, labels, shift, reference.Form(1.0), None)
+    assert largest.elements < len(hidden) * len(weight) / 10
+
+
+@PACKING
+@pytest.mark.parametrize(
+    "adapter",
+    [{"target_modules": ["q_proj", "lm_head"]}, {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}],
+    ids=["lora", "modules_to_save"],
+)
+def test_an_adapter_on_the_head_counts(packing, adapter, device):
+    models = []
+    for model in twin_models("granite", device, logits_scaling=3.0):
+        torch.manual_seed(0)
+        models.append(get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **adapter)))
+        for parameter in models[-1].parameters():
+            if parameter.requires_grad:
+                torch.nn.init.normal_(parameter, std=0.3)
+    assert_matches(Actor(models[0], packing_samples=packing), models[1])
+
+
+@PACKING
+def test_a_quantized_head(packing):
+    layers = pytest.importorskip("bitsandbytes.nn")
+    ours, stock = twin_models()
+    for model in ours, stock:
+        quantized = layers.Linear4bit(32, model.lm_head.out_features, bias=False, compute_dtype=torch.float32)
+        quantized.load_state_dict(model.lm_head.state_dict())
+        quantized.support_avx512bf16_for_cpu = False
+        model.lm_head = quantized.to("cpu")
+    assert ours.lm_head.weight.dtype == torch.uint8
+    assert_matches(Actor(ours, packing_samples=packing), stock)
+
+
+@PACKING
+def test_an_offloaded_head(packing):
+    from accelerate import cpu_offload
+
+    ours, stock = twin_models()
+    cpu_offload(ours.lm_head, torch.device("cpu"))
+    assert ours.lm_head.weight.is_meta
+    with torch.no_grad():
+        got = scores(Actor(ours, packing_samples=packing), *ragged_batch())
+    torch.testing.assert_close(got.double(), one_at_a_time(stock, *ragged_batch()), atol=1e-4, rtol=0)
+
+
+@PACKING
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda z: z + torch.linspace(-2, 2, z.shape[-1]),
+        lambda z: z.clamp(max=0.5),
+        lambda z: z * (torch.arange(z.shape[-1]) != 100),
+        lambda z: torch.cat([z, z[..., :3]], -1),
+        lambda z: z.bfloat16().float() * 0 + z * z.abs(),
+    ],
+    ids=["offsets", "clamp", "one-token", "wider", "square"],
+)
+@pytest.mark.parametrize("where", ["after the head", "in a hook on it"])
+def test_unknown_code_gets_real_logits(packing, change, where):
+    ours, stock = twin_models()
+    for model in ours, stock:
+        if where == "after the head":
+            model.register_forward_hook(lambda module, args, out: type(out)(logits=change(out.logits)))
+        else:
+            model.lm_head.register_forward_hook(lambda module, args, out: change(out))
+    assert_matches(Actor(ours, packing_samples=packing), stock)
+
+
+@pytest.mark.parametrize("on_the_head", [False, True])
+def test_a_hook_that_arrives_after_the_probe_raises_and_leaves_the_model_whole(on_the_head):
+    ours, stock = twin_models()
+    actor = Actor(ours, packing_samples=True)
+    scores(actor, *ragged_batch())
+    if on_the_head:
+        hook = ours.lm_head.register_forward_hook(lambda module, args, out: out * 2)
+    else:
+        hook = ours.register_forward_hook(lambda module, args, out: type(out)(logits=out.logits * 2))
+    with hook, pytest.raises(RuntimeError, match="hook"):
+        scores(actor, *ragged_batch())
+    sequences = ragged_batch()[0]
+    torch.testing.assert_close(ours(sequences).logits, stock(sequences).logits)
+    assert_matches(actor, stock)
+
+
+def test_a_replaced_model_is_probed_again():
+    actor = Actor(tiny_model())
+    scores(actor, *ragged_batch())
+    actor.model, stock = twin_models("cohere", logit_scale=0.3)
+    got, want = scores(actor, *ragged_batch()), one_at_a_time(stock, *ragged_batch())
+    assert gradient_error(gradients(actor.model, got), gradients(stock, want)) < 1e-4
+
+
+class Banning(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **inputs):
+        output = self.inner(**inputs)
+        output.logits[..., 125:] -= 9
+        output["logits"] = output.logits / 2
+        return output
+
+
+@PACKING
+def test_a_users_wrapper_that_edits_logits_counts(packing):
+    ours, stock = twin_models()
+    actor = Actor(ours, packing_samples=packing)
+    scores(actor, *ragged_batch())
+    actor.model = Banning(ours)
+    assert_matches(actor, Banning(stock))
+
+
+def test_a_resized_vocabulary_is_noticed():
+    ours, stock = twin_models()
+    actor = Actor(ours, packing_samples=True)
+    scores(actor, *ragged_batch())
+    for model in ours, stock:
+        model.resize_token_embeddings(200, mean_resizing=False)
+    stock.load_state_dict(ours.state_dict())
+    assert_matches(actor, stock, ragged_batch(vocabulary=200))
+
+
+def test_the_whole_actor_can_be_compiled():
+    ours, stock = twin_models()
+    assert_matches(torch.compile(Actor(ours, packing_samples=True), backend="eager"), stock)
+
+
+def test_a_float64_model_is_named():
+    with pytest.raises(TypeError, match=r"LlamaForCausalLM.*float64"):
+        scores(Actor(tiny_model().double()), *ragged_batch())

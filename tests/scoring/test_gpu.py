@@ -1,0 +1,67 @@
+"""Whole models in 16 bits on the flash kernels."""
+
+import warnings
+
+import pytest
+import torch
+
+from openrlhf_actor import Actor
+from openrlhf_actor.ops.attention import backends
+
+from ..distributed.test_ring_gpu import KERNELS, grouped_batch
+from ..oracle import gradient_error, gradients, one_at_a_time, scores
+from ..tiny import tiny_model, twin_models
+
+pytestmark = pytest.mark.gpu
+SETTINGS = {"head_dim": 64, "max_position_embeddings": 2048}
+FAMILIES = {
+    "qwen2": {},
+    "gemma2": {"sliding_window": 100, "attn_logit_softcapping": 2.0},
+    "granite_swa": {"sliding_window": 100},  # sinks
+}
+
+
+@pytest.mark.parametrize("kernel", [None, *KERNELS])
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_further_from_fp32_than_the_stock_model_in_bf16(family, packing, kernel, monkeypatch):
+    if kernel != "sdpa" and not packing:
+        pytest.skip("runs transformers' own attention")
+    if family != "gemma2":  # the built-in kernel has no softcap
+        monkeypatch.setattr(backends, "plain_kernel", None)
+    ours, stock = twin_models(family, "cuda", **SETTINGS, **FAMILIES[family])
+    for model in ours, stock:
+        for parameter in model.parameters():  # RoPE's buffers stay in fp32, as when loading
+            parameter.data = parameter.data.bfloat16()
+    batch = [t.cuda() for t in grouped_batch()]
+    got = scores(Actor(ours, packing_samples=packing, attn_implementation=kernel), *batch)
+    rounded = one_at_a_time(stock, *batch)
+    rounded_gradients = gradients(stock, rounded)
+    exact = one_at_a_time(stock.float(), *batch)
+    exact_gradients = gradients(stock, exact)
+    assert (got - exact).norm() < 1.2 * (rounded - exact).norm()
+    assert gradient_error(gradients(ours, got), exact_gradients) < 1.5 * gradient_error(
+        rounded_gradients, exact_gradients
+    )
+
+
+def test_the_host_waits_no_more_often_for_a_deeper_model():
+    batch, waits = [t.cuda() for t in grouped_batch()], []
+    for layers in 2, 8:
+        actor = Actor(tiny_model("qwen2", layers=layers, **SETTINGS).cuda().bfloat16(), packing_samples=True).train()
+        actor.gradient_checkpointing_enable()
+        scores(actor, *batch).sum().backward()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                scores(actor, *batch).sum().backward()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
+    assert 0 < waits[0] == waits[1]
+
+
+def test_a_batch_on_another_device_than_the_model():
+    with pytest.raises(ValueError, match="sequences is on cpu but the model is on cuda"):
+        scores(Actor(tiny_model().cuda()), *grouped_batch())
