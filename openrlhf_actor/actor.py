@@ -19,10 +19,10 @@ from .layers.lora import adapter_off
 from .layout import read_batch
 from .loading import LoadOptions, load
 from .ops import DEFAULT_SAVED_BYTES
-from .probe import Profile, probe
+from .probe import Capabilities, probe
 from .rollout import Request, Rollout, Sampler
 from .scoring import forward, images
-from .scoring.request import Call, failing_together
+from .scoring.request import ForwardRequest, failing_together
 
 
 class Actor(nn.Module):
@@ -85,7 +85,7 @@ class Actor(nn.Module):
         self.model = load(pretrain_or_model, options)
         self.is_vlm = has_vision(base_model(self.model).config)
         self._attention = options.attention
-        self._profile: Profile | None = None
+        self._capabilities: Capabilities | None = None
         self._sampler: Sampler | None = None
 
     def forward(
@@ -111,7 +111,7 @@ class Actor(nn.Module):
         vision-language model's processor returns beside the token ids and the attention mask.
         """
         wants_log_probs = action_mask is not None or bool(return_logprobs)
-        call = Call(
+        call = ForwardRequest(
             log_probs=wants_log_probs,
             entropy=bool(return_entropy),
             output=bool(return_output),
@@ -127,15 +127,15 @@ class Actor(nn.Module):
         with failing_together(ring, device):
             check_tensor("sequences", sequences)
             mm_inputs = images.check_inputs(self.model, mm_inputs, self.packing_samples)
-            profile = self._probed(device)
-            call.check(profile, ring)
-            batch = read_batch(sequences, attention_mask, action_mask, packed_seq_lens, profile.limits)
+            capabilities = self._probed(device)
+            call.check(capabilities, ring)
+            batch = read_batch(sequences, attention_mask, action_mask, packed_seq_lens, capabilities.limits)
         if ring is not None:
-            ring.agree(call.digest(batch, profile), device)
+            ring.agree(call.digest(batch, capabilities), device)
             ring = ring if ring.size > 1 else None
 
-        layout = call.lay_out(batch, profile, ring)
-        computed = forward.run(self.model, profile, call, layout, ring, self._attention, device, mm_inputs)
+        layout = call.lay_out(batch, capabilities, ring)
+        computed = forward.run(self.model, capabilities, call, layout, ring, self._attention, device, mm_inputs)
         log_probs, output = forward.restore(computed, call, layout, ring)
 
         if log_probs is None or not call.log_probs:
@@ -168,15 +168,15 @@ class Actor(nn.Module):
         request = Request(
             max_new_tokens, n, do_sample, temperature, top_k, top_p, eos_token_id, pad_token_id, pad_to_max
         )
-        profile = self._probed(check_tensor("input_ids", input_ids).device)
-        if self._sampler is None or self._sampler.profile is not profile:
-            self._sampler = Sampler(profile)
+        capabilities = self._probed(check_tensor("input_ids", input_ids).device)
+        if self._sampler is None or self._sampler.capabilities is not capabilities:
+            self._sampler = Sampler(capabilities)
         return self._sampler.generate(self.model, input_ids, attention_mask, request)
 
-    def _probed(self, device: torch.device) -> Profile:
-        if self._profile is None or not self._profile.describes(self.model, self.packing_samples):
-            self._profile = probe(self.model, device, self.packing_samples)
-        return self._profile
+    def _probed(self, device: torch.device) -> Capabilities:
+        if self._capabilities is None or not self._capabilities.describes(self.model, self.packing_samples):
+            self._capabilities = probe(self.model, device, self.packing_samples)
+        return self._capabilities
 
     def reference(self) -> AbstractContextManager[None]:
         """Within this context the Actor is the model it started from: adapter off, no dropout, no gradient."""

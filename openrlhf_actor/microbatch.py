@@ -64,7 +64,7 @@ def split_batch(
 
 def _rows(sequences: Tensor, attention_mask: Tensor | None, budget: int) -> list[_Row]:
     batch = read_batch(sequences, attention_mask)
-    index, lengths = batch.places[batch.bounds[:-1]] // batch.shape[1], batch.lengths
+    index, lengths = batch.batch_index[batch.bounds[:-1]] // batch.shape[1], batch.lengths
     if lengths.max(initial=0) > budget:
         raise ValueError(
             f"max_tokens={budget} is less than the {lengths.max()} tokens of row {index[lengths.argmax()]}; raise it."

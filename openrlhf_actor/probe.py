@@ -18,7 +18,7 @@ from .hf import structure
 from .hf.structure import configs, model_name, text_config
 from .hf.unwrap import base_model, callable_alone, evaluating, outermost, unwrapped
 from .layers.attention import CannotPack, is_installed, planned, prepare, uninstall
-from .layers.lm_head import PostHead, output_layer, replaced, same_values
+from .layers.lm_head import LogitTransform, output_layer, replaced, same_values
 from .layers.moe import find_top_k
 from .layers.rope import Rope
 from .layout import Limits, Segments
@@ -28,7 +28,7 @@ _TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Profile:
+class Capabilities:
     model: nn.Module  # the unwrapped model that was probed
     packing: bool
     configs: list[Any]
@@ -36,20 +36,20 @@ class Profile:
     limits: Limits
     rope: Rope
     noise: list[tuple[Any, str]]
-    post_head: PostHead | None  # None: only the model's real logits will do
+    logit_transform: LogitTransform | None  # None: only the model's real logits will do
     has_aux_loss: bool
-    top_k: int | None  # of `balance_loss`, if that is the model's aux_loss
+    top_k: int | None  # of `load_balancing_loss`, if that is the model's aux_loss
 
     def describes(self, model: nn.Module, packing: bool) -> bool:
         return packing == self.packing and _fingerprint(model, self.configs) == self.fingerprint
 
     @property
-    def is_noisy(self) -> bool:
+    def has_active_dropout(self) -> bool:
         return self.model.training and any(getattr(owner, name) > 0 for owner, name in self.noise)
 
 
 def _fingerprint(model: nn.Module, configs: list[Any]) -> list[Any]:
-    """What users change between calls, and a profile depends on."""
+    """What users change between calls, and a capabilities depends on."""
     settings = [(config._attn_implementation, getattr(config, "vocab_size", None)) for config in configs]
     base = base_model(model)
     own, adapters = any(config is base.config for config in configs), list(getattr(base, "peft_config", {}).values())
@@ -57,7 +57,7 @@ def _fingerprint(model: nn.Module, configs: list[Any]) -> list[Any]:
 
 
 @torch.compiler.disable
-def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
+def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities:
     """Raises for a model that cannot be scored, or packed. Collective when the weights are sharded."""
     _check_device(model, device)
     base = base_model(model)
@@ -72,11 +72,11 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
         return _observe(model, device, packing)
 
 
-def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
+def _observe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities:
     bare, segmented = unwrapped(model), is_installed(base_model(model))
     runner = callable_alone(model)
     inputs = structure.input_vocabulary(model)
-    ids = trial_tokens(_TOKENS, inputs, device)
+    ids = probe_tokens(_TOKENS, inputs, device)
     ids[1, : _TOKENS // 2] = ids[0, : _TOKENS // 2]
 
     def run(input_ids: Tensor, **kwargs: Any) -> Any:
@@ -106,21 +106,21 @@ def _observe(model: nn.Module, device: torch.device, packing: bool) -> Profile:
                 "pass a causal model (for an encoder, set is_decoder=True in its config)."
             )
         aux_loss = output.get("aux_loss")
-        return Profile(
+        return Capabilities(
             model=bare,
             packing=packing,
             configs=configs(model),
             fingerprint=_fingerprint(model, configs(model)),
             rope=Rope.of(model),
             limits=Limits(inputs, logits.shape[-1], structure.position_limit(model)),
-            noise=structure.noise_settings(bare),
-            post_head=_post_head(run, output_layer(model), ids) if outermost(model) is bare else None,
+            noise=structure.dropout_settings(bare),
+            logit_transform=_logit_transform(run, output_layer(model), ids) if outermost(model) is bare else None,
             has_aux_loss=isinstance(aux_loss, Tensor),
             top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
         )
 
 
-def trial_tokens(length: int, vocabulary: int | None, device: torch.device) -> Tensor:
+def probe_tokens(length: int, vocabulary: int | None, device: torch.device) -> Tensor:
     """Two rows of varied ids, the same on every rank."""
     return (torch.arange(2 * length, device=device).view(2, length) * 7 + 11) % (vocabulary or 2)
 
@@ -183,7 +183,7 @@ def _check_packing(run: Callable[..., Any], configs: list[Any], ids: Tensor, log
         raise CannotPack("it mixes tokens outside attention, or ignores position ids")
 
 
-def _post_head(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) -> PostHead | None:
+def _logit_transform(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) -> LogitTransform | None:
     """Puts known values in the place of the output layer's result, and fits what comes out of the model."""
     if layer is None or (width := getattr(layer, "out_features", None)) is None:
         return None
@@ -213,17 +213,17 @@ def _post_head(run: Callable[..., Any], layer: nn.Module | None, ids: Tensor) ->
     return _fit(known[0].cpu().double().flatten(), logits.cpu().double().flatten())
 
 
-def _fit(known: Tensor, got: Tensor) -> PostHead | None:
+def _fit(known: Tensor, got: Tensor) -> LogitTransform | None:
     def tidy(value: float) -> float:
         return float(f"{value:.6g}") if math.isclose(float(f"{value:.6g}"), value, rel_tol=2e-7) else value
 
     top = int(known.argmax())
     scale, cap = tidy(float(got[top] / known[top])), tidy(float(got[top]))
     if scale > 0 and torch.allclose(got, scale * known, rtol=2e-6, atol=0):
-        return PostHead(scale, None)
+        return LogitTransform(scale, None)
     if cap > 0:
         small = (known > 0) & (got < cap / 4)
         scale = tidy(float((cap * torch.atanh(got[small] / cap) / known[small]).mean()))
         if scale > 0 and torch.allclose(got, cap * torch.tanh(scale * known / cap), rtol=2e-6, atol=0):
-            return PostHead(scale, cap)
+            return LogitTransform(scale, cap)
     return None

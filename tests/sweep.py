@@ -67,7 +67,7 @@ def verdict(model_type, want, want_gradients, **options):
         return "refused: " + str(error).split(": ", 1)[-1].split(". Turn")[0].split(";")[0], None
     if not all(error < TOLERANCE for error in errors):
         return f"WRONG by {errors}", None
-    if actor._profile.post_head is None:
+    if actor._capabilities.logit_transform is None:
         return "matches", "full logits"
     return "matches", "fused" if lm_head.is_fusable(lm_head.output_layer(model)) else "scored rows"
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from .unwrap import peeled
 
 
-def replica(module: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+def structural_copy(module: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
     """New modules, without the trainer's wrappers, that hold `convert` of each parameter. Not meant to be run."""
     module = peeled(module)
     kind = type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
@@ -21,12 +21,14 @@ def replica(module: nn.Module, convert: Callable[[Tensor], Tensor] = lambda tens
     for name, value in vars(module).items():
         vars(new)[name] = copy.copy(value) if type(value) in (list, set, dict, OrderedDict) else value
     vars(new)["_parameters"] = {name: p if p is None else convert(p) for name, p in module._parameters.items()}
-    vars(new)["_modules"] = {name: m if m is None else replica(m, convert) for name, m in module._modules.items()}
+    vars(new)["_modules"] = {
+        name: m if m is None else structural_copy(m, convert) for name, m in module._modules.items()
+    }
     return new
 
 
-def hollow(model: nn.Module) -> Any:
-    """A replica with its own configs, whose parameters have no storage."""
+def meta_copy(model: nn.Module) -> Any:
+    """A structural_copy with its own configs, whose parameters have no storage."""
     made: dict[int, nn.Parameter] = {}  # tied parameters stay tied
 
     def empty(parameter: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def hollow(model: nn.Module) -> Any:
                 vars(new).update(vars(parameter))
         return made[id(parameter)]
 
-    new = replica(model, empty)
+    new = structural_copy(model, empty)
     own_configs(new)
     return new
 

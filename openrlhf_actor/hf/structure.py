@@ -25,7 +25,7 @@ def has_router(model: nn.Module) -> bool:
     return asked and any(_EXPERTS.search(name) for name, _ in model.named_modules())
 
 
-def noise_settings(model: nn.Module) -> list[tuple[Any, str]]:
+def dropout_settings(model: nn.Module) -> list[tuple[Any, str]]:
     """Attributes that make a training forward random while they are above 0."""
     found: list[tuple[Any, str]] = []
     for owner in *model.modules(), *configs(model):

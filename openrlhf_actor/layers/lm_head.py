@@ -18,7 +18,7 @@ from ..ops import linear_logprobs
 
 
 @dataclass(frozen=True)
-class PostHead:
+class LogitTransform:
     """What a model does to its output layer's result: `softcap * tanh(scale * z / softcap)`."""
 
     scale: float
@@ -70,7 +70,7 @@ def fused(
     inputs: dict[str, Any],
     layer: nn.Module,
     labels: Tensor,
-    post: PostHead,
+    post: LogitTransform,
     temperature: float,
     max_saved_bytes: int,
 ) -> Any:

@@ -17,7 +17,7 @@ _WRAPPED = ("base_layer.", "original_module.", "token_adapter.base_layer.")
 def adapter_off(model: nn.Module) -> Iterator[None]:
     """peft's `disable_adapter` also rewrites `requires_grad`, which FSDP reads and a trainer may have set."""
     layers = adapter_layers(model)
-    if reason := _obstacle(model):
+    if reason := _why_cannot_disable(model):
         raise ValueError(f"reference() turns an adapter off, but {reason}; load the reference as a second Actor.")
     switches = [(layer, "_disable_adapters", True) for layer in layers]
     switches += [(module, "training", False) for module in base_model(model).modules()]
@@ -32,7 +32,7 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
             vars(owner)[name] = value
 
 
-def _obstacle(model: nn.Module) -> str | None:
+def _why_cannot_disable(model: nn.Module) -> str | None:
     layers = adapter_layers(model)
     if not layers:
         return "this model has none (lora_rank=0)"

@@ -10,9 +10,11 @@ from ..distributed.group import Ring
 from . import checkpointing
 
 
-def balance_loss(router_logits: Sequence[Tensor], top_k: int, uses: Tensor, ring: Ring | None = None) -> Tensor:
-    """The Switch Transformer's loss over all layers, counting each token `uses` times."""
-    weights = uses.flatten().float()
+def load_balancing_loss(
+    router_logits: Sequence[Tensor], top_k: int, multiplicity: Tensor, ring: Ring | None = None
+) -> Tensor:
+    """The Switch Transformer's loss over all layers, counting each token `multiplicity` times."""
+    weights = multiplicity.flatten().float()
     picks = mass = weights.new_zeros(router_logits[0].shape[-1])
     for logits in router_logits:
         probabilities = logits.to(weights.device).flatten(0, -2).softmax(-1)
@@ -26,12 +28,12 @@ def balance_loss(router_logits: Sequence[Tensor], top_k: int, uses: Tensor, ring
 
 
 def find_top_k(router_logits: Sequence[Tensor] | None, aux_loss: Tensor) -> int | None:
-    """The `top_k` with which `balance_loss` gives the model's own `aux_loss`, if any does."""
+    """The `top_k` with which `load_balancing_loss` gives the model's own `aux_loss`, if any does."""
     if not router_logits or len({logits.shape for logits in router_logits}) != 1:
         return None
-    uses = aux_loss.new_ones(router_logits[0].shape[:-1])
+    multiplicity = aux_loss.new_ones(router_logits[0].shape[:-1])
     for top_k in range(1, min(64, router_logits[0].shape[-1]) + 1):
-        if torch.isclose(balance_loss(router_logits, top_k, uses), aux_loss.float(), rtol=1e-5):
+        if torch.isclose(load_balancing_loss(router_logits, top_k, multiplicity), aux_loss.float(), rtol=1e-5):
             return top_k
     return None
 

@@ -28,7 +28,7 @@ class Batch:
 
     shape: tuple[int, int]  # the caller's (B, S)
     tokens: Indices  # (T,)
-    places: Indices  # (T,) flat positions in (B, S)
+    batch_index: Indices  # (T,) flat positions in (B, S)
     bounds: Indices  # (samples + 1,) offsets into tokens
     scored: Indices  # the tokens whose log-probability is wanted; none starts a sample
 
@@ -39,13 +39,13 @@ class Batch:
     @property
     def columns(self) -> Indices:
         """Where each scored token's result goes, flat in (B, S - 1)."""
-        columns = self.places[self.scored]
+        columns = self.batch_index[self.scored]
         columns -= columns // self.shape[1] + 1
         return columns
 
     def digest(self) -> bytes:
         digest = hashlib.sha1(repr((self.shape, len(self.tokens), len(self.bounds))).encode(), usedforsecurity=False)
-        for array in self.tokens, self.places, self.bounds, self.scored:
+        for array in self.tokens, self.batch_index, self.bounds, self.scored:
             digest.update(array.data)
         return digest.digest()
 
@@ -71,23 +71,23 @@ def read_batch(
         raise ValueError(f"sequences has shape {tuple(sequences.shape)}; pass (batch, length), with neither size 0.")
     rows, width = sequences.shape
     if attention_mask is None:
-        places = np.arange(rows * width)
+        batch_index = np.arange(rows * width)
     else:
         if check_tensor("attention_mask", attention_mask).shape != sequences.shape:
             raise ValueError(
                 f"attention_mask has shape {tuple(attention_mask.shape)}; pass the shape of sequences, {(rows, width)}."
             )
-        places = np.flatnonzero(_flags("attention_mask", attention_mask))
-    tokens = sequences.cpu().long().numpy().reshape(-1)[places]
+        batch_index = np.flatnonzero(_flags("attention_mask", attention_mask))
+    tokens = sequences.cpu().long().numpy().reshape(-1)[batch_index]
 
     if packed_seq_lens is None:
-        bounds = np.unique(np.searchsorted(places, np.arange(rows + 1) * width))
+        bounds = np.unique(np.searchsorted(batch_index, np.arange(rows + 1) * width))
     else:
-        bounds = np.unique(_declared_bounds(packed_seq_lens, places, rows, width))
+        bounds = np.unique(_declared_bounds(packed_seq_lens, batch_index, rows, width))
 
-    wanted = np.ones(len(tokens), bool) if action_mask is None else _actions(action_mask, rows, width)[places]
+    wanted = np.ones(len(tokens), bool) if action_mask is None else _actions(action_mask, rows, width)[batch_index]
     wanted[bounds[:-1]] = False
-    batch = Batch((rows, width), tokens, places, bounds, np.flatnonzero(wanted))
+    batch = Batch((rows, width), tokens, batch_index, bounds, np.flatnonzero(wanted))
     _check_limits(batch, limits)
     return batch
 
@@ -114,7 +114,7 @@ def _actions(action_mask: Tensor, rows: int, width: int) -> NDArray[np.bool_]:
     return actions.reshape(-1)
 
 
-def _declared_bounds(declared: Sequence[int] | Tensor, places: Indices, rows: int, width: int) -> Indices:
+def _declared_bounds(declared: Sequence[int] | Tensor, batch_index: Indices, rows: int, width: int) -> Indices:
     """The lengths may count the row's columns or only its real tokens."""
     listed = declared.tolist() if isinstance(declared, Tensor | np.ndarray) else declared
     if not isinstance(listed, Sequence):
@@ -123,10 +123,10 @@ def _declared_bounds(declared: Sequence[int] | Tensor, places: Indices, rows: in
         raise ValueError(f"packed_seq_lens describes one row, but sequences has {rows}; pass one row, or drop it.")
     bounds = offsets(np.array([check_count(f"packed_seq_lens[{i}]", n) for i, n in enumerate(listed)], np.int64))
     if bounds[-1] == width:
-        return np.searchsorted(places, bounds)
-    if bounds[-1] != len(places):
+        return np.searchsorted(batch_index, bounds)
+    if bounds[-1] != len(batch_index):
         raise ValueError(
-            f"packed_seq_lens adds up to {bounds[-1]}, but the row has {width} columns and {len(places)} real tokens; "
+            f"packed_seq_lens adds up to {bounds[-1]}, but the row has {width} columns and {len(batch_index)} real tokens; "
             "make it add up to either."
         )
     return bounds

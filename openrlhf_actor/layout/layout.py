@@ -9,9 +9,9 @@ from .batch import Batch, Indices
 class Segments:
     """Runs of this rank's tokens, each attending causally to a list of keys that ends with the run itself."""
 
-    query_bounds: Indices  # (segments + 1,)
-    key_bounds: Indices  # (segments + 1,) offsets into keys
-    keys: Indices | None  # slots; None when each segment's keys are just its own tokens
+    cu_seqlens_q: Indices  # (segments + 1,)
+    cu_seqlens_k: Indices  # (segments + 1,) offsets into keys
+    kv_indices: Indices | None  # packed_index; None when each segment's keys are just its own tokens
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Layout:
     batch: Batch
     input_ids: Indices  # (1, N) when packed, else (samples, longest)
     position_ids: Indices | None  # None: the model counts from 0 in each row
-    uses: Indices  # like input_ids: how many of the batch's tokens each stands for; 0 for a filler
+    multiplicity: Indices  # like input_ids: how many of the batch's tokens each stands for; 0 for a filler
     segments: Segments
-    slots: Indices  # (T,) where each token of the batch is computed
+    packed_index: Indices  # (T,) where each token of the batch is computed
     rows: Indices  # (M,) flat positions whose output this rank scores
     labels: Indices  # (M,)
     row_capacity: int  # the largest M of any rank

@@ -14,21 +14,21 @@ def pad(batch: Batch) -> Layout:
     """
     lengths = batch.lengths
     shape = max(1, len(lengths)), int(lengths.max(initial=1))
-    slots = ranges(np.arange(len(lengths)) * shape[1], lengths)
-    input_ids, uses = np.zeros((2, *shape), np.int64)
-    input_ids.reshape(-1)[slots], uses.reshape(-1)[slots] = batch.tokens, 1
-    uses[0, 0] = 1  # a batch of padding still needs one key to attend to
+    packed_index = ranges(np.arange(len(lengths)) * shape[1], lengths)
+    input_ids, multiplicity = np.zeros((2, *shape), np.int64)
+    input_ids.reshape(-1)[packed_index], multiplicity.reshape(-1)[packed_index] = batch.tokens, 1
+    multiplicity[0, 0] = 1  # a batch of padding still needs one key to attend to
     bounds = np.arange(shape[0] + 1) * shape[1]
-    rows, labels = slots[batch.scored - 1], batch.tokens[batch.scored]
+    rows, labels = packed_index[batch.scored - 1], batch.tokens[batch.scored]
     if not len(rows):
         rows = labels = np.zeros(1, np.int64)
     return Layout(
         batch=batch,
         input_ids=input_ids,
         position_ids=None,
-        uses=uses,
+        multiplicity=multiplicity,
         segments=Segments(bounds, bounds, None),
-        slots=slots,
+        packed_index=packed_index,
         rows=rows,
         labels=labels,
         row_capacity=len(rows),

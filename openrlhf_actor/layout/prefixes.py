@@ -13,7 +13,7 @@ _LEAST_TOKENS = 128
 _LEAST_FRACTION = 0.05
 
 
-class Loan(NamedTuple):
+class SharedPrefix(NamedTuple):
     """A sample's leading tokens, which are not computed, and the same tokens in another sample."""
 
     sample: int
@@ -35,14 +35,14 @@ def neighbours(batch: Batch) -> Iterator[tuple[int, int]]:
         previous = samples[index]
 
 
-def find_loans(batch: Batch, share: bool | None) -> list[Loan]:
+def find_shared_prefixes(batch: Batch, share: bool | None) -> list[SharedPrefix]:
     """`share=None` shares when it pays."""
     walk = [] if share is False else list(neighbours(batch))
     if not share and sum(common for _, common in walk) < max(_LEAST_TOKENS, _LEAST_FRACTION * len(batch.tokens)):
         return []
     first = batch.bounds.tolist()
     return [
-        Loan(sample, slice(first[sample], first[sample] + common), slice(first[lender], first[lender] + common))
-        for (lender, _), (sample, common) in pairwise(walk)
+        SharedPrefix(sample, slice(first[sample], first[sample] + common), slice(first[parent], first[parent] + common))
+        for (parent, _), (sample, common) in pairwise(walk)
         if common
     ]

@@ -7,7 +7,7 @@ from peft import LoraConfig, TaskType, get_peft_model, load_peft_weights, set_pe
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ..distributed.sharding import gathered
-from ..hf.clone import hollow
+from ..hf.clone import meta_copy
 from ..hf.encoder import encoder_pattern
 from ..hf.structure import model_name
 from .checkpoint import SavedAdapter
@@ -54,7 +54,7 @@ def check_same(model: Any, adapter: SavedAdapter, options: LoadOptions) -> None:
     pairs = {"lora_rank": saved.r, "lora_alpha": saved.lora_alpha, "lora_dropout": saved.lora_dropout}
     others = [f"{name}={value}" for name, value in pairs.items() if getattr(options, name) != value]
     if options.target_modules is not None:
-        asked, held = add_new(hollow(model), options), add_saved(hollow(model), adapter)
+        asked, held = add_new(meta_copy(model), options), add_saved(meta_copy(model), adapter)
         if _adapted(asked) != _adapted(held):
             others.append(f"target_modules={saved.target_modules}")
     if others:

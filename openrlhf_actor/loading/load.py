@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..hf import encoder
-from ..hf.clone import hollow
+from ..hf.clone import meta_copy
 from ..hf.unwrap import base_model
 from ..layers import attention, experts, liger
 from . import checkpoint, conflicts
@@ -40,7 +40,7 @@ def _take(model: nn.Module, options: LoadOptions, reasons: conflicts.Reasons) ->
     reasons.errors += conflicts.when_built(model, options)
     if name is None and base.config._attn_implementation == "eager" and not options.packing_samples:
         name = "eager"
-    _rehearse(hollow(base), options, name, None, reasons)
+    _dry_run(meta_copy(base), options, name, None, reasons)
     adapted = _configure(base, options, name, None, nullcontext)
     return adapted if options.lora_rank else model
 
@@ -54,7 +54,7 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
         reasons.errors.append(error)
     else:
         reasons.errors += conflicts.with_checkpoint(found, options)
-        _rehearse(skeleton, options, options.attention, found.adapter, reasons)
+        _dry_run(skeleton, options, options.attention, found.adapter, reasons)
     reasons.raise_any()
     # Where this package's attention will take over, transformers may not know the one that was asked for.
     first = "eager" if options.attention and attention.is_installed(skeleton) else options.attention
@@ -65,7 +65,7 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
     return model.eval()
 
 
-def _rehearse(
+def _dry_run(
     model: Any,
     options: LoadOptions,
     attention_name: str | None,

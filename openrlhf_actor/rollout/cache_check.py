@@ -9,7 +9,7 @@ from transformers import GenerationMixin
 from ..distributed.sharding import is_tensor_parallel
 from ..hf.structure import has_activated_lora, model_name
 from ..hf.unwrap import base_model
-from ..probe import Profile, is_coarse, trial_tokens
+from ..probe import Capabilities, is_coarse, probe_tokens
 from .hf_generate import decode
 from .lockstep import Step
 
@@ -17,21 +17,21 @@ NOT_FINITE = "The model's logits hold NaN or infinity; check its weights, or use
 _PROMPT, _PADDING, _NEW = 4, 9, 6
 
 
-def ignores_padding(profile: Profile, step: Step, device: torch.device) -> bool:
+def ignores_padding(capabilities: Capabilities, step: Step, device: torch.device) -> bool:
     """Whether prompts of different lengths can share a batch. Raises if not even one alone decodes correctly."""
-    name = model_name(profile.model)
-    if reason := _obstacle(profile):
+    name = model_name(capabilities.model)
+    if reason := _why_cannot_generate(capabilities):
         raise ValueError(f"{name} cannot generate: {reason}. Sample elsewhere, and score the result with forward.")
     width = _PADDING + _PROMPT
-    ids = trial_tokens(width + _NEW, profile.limits.labels, device)
+    ids = probe_tokens(width + _NEW, capabilities.limits.labels, device)
     mask = torch.ones(2, width, dtype=torch.bool, device=device)
     mask[0, :_PADDING] = False
 
     plain = step(input_ids=ids[:1, _PADDING:], use_cache=False)["logits"]
-    tolerance = 0.15 if is_coarse(profile.model, plain, device) else 0.01  # TF32 is within the second
+    tolerance = 0.15 if is_coarse(capabilities.model, plain, device) else 0.01  # TF32 is within the second
 
     def agrees(start: int) -> bool:
-        got = _forced_logits(profile, step, ids[:, start:], mask[:, start:])
+        got = _forced_logits(capabilities, step, ids[:, start:], mask[:, start:])
         return _distance(got, plain[0, _PROMPT - 1 : -1].to(device)) <= tolerance
 
     if agrees(0):
@@ -48,8 +48,8 @@ def ignores_padding(profile: Profile, step: Step, device: torch.device) -> bool:
     return False
 
 
-def _obstacle(profile: Profile) -> str | None:
-    base, limits = base_model(profile.model), profile.limits
+def _why_cannot_generate(capabilities: Capabilities) -> str | None:
+    base, limits = base_model(capabilities.model), capabilities.limits
     if not isinstance(base, GenerationMixin):
         return "it does not inherit transformers' GenerationMixin"
     if is_tensor_parallel(base):
@@ -61,7 +61,7 @@ def _obstacle(profile: Profile) -> str | None:
     return None
 
 
-def _forced_logits(profile: Profile, step: Step, ids: Tensor, mask: Tensor) -> Tensor:
+def _forced_logits(capabilities: Capabilities, step: Step, ids: Tensor, mask: Tensor) -> Tensor:
     """The first row's logits (_NEW, V), while both rows are made to continue as `ids` does."""
     seen: list[Tensor] = []
     width = mask.shape[1]
@@ -71,7 +71,7 @@ def _forced_logits(profile: Profile, step: Step, ids: Tensor, mask: Tensor) -> T
         seen.append(logits[0].clone())
         return torch.zeros_like(logits).scatter_(1, wanted, 1.0)
 
-    decode(profile, step, ids[:, :width] * mask, mask, force, max_new_tokens=_NEW, do_sample=False)
+    decode(capabilities, step, ids[:, :width] * mask, mask, force, max_new_tokens=_NEW, do_sample=False)
     return torch.stack(seen[:_NEW])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..probe import Profile
+from ..probe import Capabilities
 from .cache_check import NOT_FINITE, ignores_padding
 from .hf_generate import decode, unrounded_logits
 from .lockstep import Step, stepping
@@ -17,29 +17,31 @@ from .result import Rollout, assemble
 
 @dataclass
 class Sampler:
-    """Remembers what a trial found out about the model that `profile` describes."""
+    """Remembers what a trial found out about the model that `capabilities` describes."""
 
-    profile: Profile
+    capabilities: Capabilities
     ignores_padding: bool | None = None
 
     def generate(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request) -> Rollout:
-        with stepping(model, self.profile, input_ids.device) as step:
+        with stepping(model, self.capabilities, input_ids.device) as step:
             request.check()
-            eos, pad = request.special_tokens(self.profile)
-            prompts, mask = request.prompts(input_ids, attention_mask, self.profile)
+            eos, pad = request.special_tokens(self.capabilities)
+            prompts, mask = request.prompts(input_ids, attention_mask, self.capabilities)
             if self.ignores_padding is None:
-                self.ignores_padding = ignores_padding(self.profile, step, input_ids.device)
+                self.ignores_padding = ignores_padding(self.capabilities, step, input_ids.device)
 
             responses = prompts.new_zeros(len(prompts), request.max_new_tokens)
             groups = torch.zeros_like(prompts[:, 0]) if self.ignores_padding else mask.sum(1)
             for group in groups.unique().tolist():
                 rows = groups == group
-                tokens = _respond(self.profile, step, prompts[rows], mask[rows], request, eos)
+                tokens = _respond(self.capabilities, step, prompts[rows], mask[rows], request, eos)
                 responses[rows, : tokens.shape[1]] = tokens
         return assemble(prompts, mask, responses, eos, pad, trim=not request.pad_to_max)
 
 
-def _respond(profile: Profile, step: Step, ids: Tensor, mask: Tensor, request: Request, eos: list[int]) -> Tensor:
+def _respond(
+    capabilities: Capabilities, step: Step, ids: Tensor, mask: Tensor, request: Request, eos: list[int]
+) -> Tensor:
     sound = torch.ones((), dtype=torch.bool, device=ids.device)
 
     def temper(logits: Tensor) -> Tensor:
@@ -52,8 +54,8 @@ def _respond(profile: Profile, step: Step, ids: Tensor, mask: Tensor, request: R
     settings: dict[str, Any] = {"max_new_tokens": int(request.max_new_tokens), "eos_token_id": eos or None}
     if request.do_sample:  # top_k is 50 if left unset
         settings |= {"do_sample": True, "top_k": int(request.top_k or 0), "top_p": float(request.top_p or 1)}
-    with unrounded_logits(profile) if request.do_sample else nullcontext():
-        tokens = decode(profile, step, ids, mask, temper, **settings)
+    with unrounded_logits(capabilities) if request.do_sample else nullcontext():
+        tokens = decode(capabilities, step, ids, mask, temper, **settings)
     if not sound:
         raise FloatingPointError(NOT_FINITE)
     return tokens

@@ -12,17 +12,22 @@ from transformers import GenerationConfig, LogitsProcessorList
 from ..distributed.sharding import without_fsdp
 from ..hf.unwrap import base_model
 from ..layers import lm_head
-from ..probe import Profile
+from ..probe import Capabilities
 from .lockstep import Step
 
 _SLAB = 1024  # rows of the head that a CPU widens at a time
 
 
 def decode(
-    profile: Profile, step: Step, ids: Tensor, mask: Tensor, adjust: Callable[[Tensor], Tensor], **settings: Any
+    capabilities: Capabilities,
+    step: Step,
+    ids: Tensor,
+    mask: Tensor,
+    adjust: Callable[[Tensor], Tensor],
+    **settings: Any,
 ) -> Tensor:
     """The new tokens, (B, at most max_new_tokens). `adjust` gets each step's fp32 logits (B, V) before any cut-off."""
-    base = base_model(profile.model)
+    base = base_model(capabilities.model)
     start = ids.shape[1] - int(mask.sum(1).max())  # columns of nothing but padding
     ids, mask = ids[:, start:], mask[:, start:]
     sequences = type(base).generate(
@@ -55,10 +60,10 @@ def _front(base: Any, step: Step, device: torch.device) -> Any:
 
 
 @contextmanager
-def unrounded_logits(profile: Profile) -> Iterator[None]:
+def unrounded_logits(capabilities: Capabilities) -> Iterator[None]:
     """A 16-bit head returns fp32, as it does in `forward`. In bf16 a logit of 40 is otherwise off by up to 0.125."""
-    layer = lm_head.output_layer(profile.model)
-    if layer is None or profile.post_head is None or not lm_head.is_fusable(layer):
+    layer = lm_head.output_layer(capabilities.model)
+    if layer is None or capabilities.logit_transform is None or not lm_head.is_fusable(layer):
         yield
         return
     with lm_head.replaced(layer, functools.partial(_wide_linear, without_fsdp(layer)), lambda logits: logits):

@@ -10,14 +10,14 @@ from torch import nn
 
 from ..distributed.sharding import needs_wrapper, under_fsdp
 from ..hf.unwrap import callable_alone, evaluating
-from ..probe import Profile
+from ..probe import Capabilities
 
 Step = Callable[..., Any]
 _DONE, _BUSY, _FAILED = range(3)
 
 
 @contextmanager
-def stepping(model: nn.Module, profile: Profile, device: torch.device) -> Iterator[Step]:
+def stepping(model: nn.Module, capabilities: Capabilities, device: torch.device) -> Iterator[Step]:
     """Yields the model as a function: no gradient, and in evaluation mode, which also turns checkpointing off.
 
     A rank that leaves the block keeps lending its shards, on a dummy token, until every rank has. transformers'
@@ -25,7 +25,7 @@ def stepping(model: nn.Module, profile: Profile, device: torch.device) -> Iterat
     """
     runner = callable_alone(model)
     sharded = (needs_wrapper(model) or under_fsdp(model)) and dist.is_initialized() and dist.get_world_size() > 1
-    fixed = {"return_dict": True, **({"output_router_logits": False} if profile.has_aux_loss else {})}
+    fixed = {"return_dict": True, **({"output_router_logits": False} if capabilities.has_aux_loss else {})}
 
     def anyone_busy(state: int) -> bool:
         if not sharded:

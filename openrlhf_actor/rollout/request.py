@@ -14,7 +14,7 @@ from ..hf.structure import model_name, text_config
 from ..hf.unwrap import base_model
 from ..layout import read_batch
 from ..layout.batch import ranges
-from ..probe import Profile
+from ..probe import Capabilities
 
 
 @dataclass(frozen=True)
@@ -46,38 +46,40 @@ class Request:
         if self.pad_token_id is not None:
             check_count("pad_token_id", self.pad_token_id)
 
-    def special_tokens(self, profile: Profile) -> tuple[list[int], int]:
+    def special_tokens(self, capabilities: Capabilities) -> tuple[list[int], int]:
         """The ids that end a response, and the id of padding."""
         given = self.eos_token_id
-        eos = _declared(profile, "eos_token_id")
+        eos = _declared(capabilities, "eos_token_id")
         if given is not None:
             eos = [check_count("eos_token_id", token) for token in _listed(given)]
-            if (limit := profile.limits.labels) is not None and max(eos, default=0) >= limit:
+            if (limit := capabilities.limits.labels) is not None and max(eos, default=0) >= limit:
                 raise ValueError(
                     f"eos_token_id={given!r} is outside the model's vocabulary of {limit}, so nothing would stop; "
                     "take it from the model's own tokenizer."
                 )
         if self.pad_token_id is not None:
             return eos, int(self.pad_token_id)
-        return eos, [*_declared(profile, "pad_token_id"), *eos, 0][0]
+        return eos, [*_declared(capabilities, "pad_token_id"), *eos, 0][0]
 
-    def prompts(self, input_ids: Tensor, attention_mask: Tensor | None, profile: Profile) -> tuple[Tensor, Tensor]:
+    def prompts(
+        self, input_ids: Tensor, attention_mask: Tensor | None, capabilities: Capabilities
+    ) -> tuple[Tensor, Tensor]:
         """Token ids and a bool mask, both (B * n, P), with each row's real tokens moved to its end."""
         check_token_ids("input_ids", input_ids)
         try:
-            batch = read_batch(input_ids, attention_mask, limits=replace(profile.limits, labels=None))
+            batch = read_batch(input_ids, attention_mask, limits=replace(capabilities.limits, labels=None))
         except ValueError as error:  # worded for forward
             message = str(error).replace("sequences", "input_ids")
             raise ValueError(message.removesuffix(" Give sample boundaries in packed_seq_lens.")) from None
         (rows, width), lengths = batch.shape, batch.lengths
         if len(lengths) < rows:
-            empty = np.setdiff1d(np.arange(rows), batch.places // width)[0]
+            empty = np.setdiff1d(np.arange(rows), batch.batch_index // width)[0]
             raise ValueError(f"attention_mask leaves row {empty} with no token to continue; give it one, such as BOS.")
-        _check_room(profile, int(lengths.min()), int(lengths.max()), self.max_new_tokens)
+        _check_room(capabilities, int(lengths.min()), int(lengths.max()), self.max_new_tokens)
 
         ids, mask = np.zeros((rows, width), np.int64), np.zeros((rows, width), bool)
-        slots = ranges(np.arange(1, rows + 1) * width - lengths, lengths)
-        ids.reshape(-1)[slots], mask.reshape(-1)[slots] = batch.tokens, True
+        columns = ranges(np.arange(1, rows + 1) * width - lengths, lengths)
+        ids.reshape(-1)[columns], mask.reshape(-1)[columns] = batch.tokens, True
         placed = [torch.from_numpy(array).to(input_ids.device).repeat_interleave(self.n, 0) for array in (ids, mask)]
         return placed[0], placed[1]
 
@@ -87,23 +89,23 @@ def _listed(ids: Any) -> list[Any]:
     return list(ids) if isinstance(ids, list | tuple | set) else [ids]
 
 
-def _declared(profile: Profile, name: str) -> list[int]:
+def _declared(capabilities: Capabilities, name: str) -> list[int]:
     """The checkpoint's own ids. A chat model's generation config lists more ways to stop than its config."""
-    base = base_model(profile.model)
+    base = base_model(capabilities.model)
     for config in getattr(base, "generation_config", None), base.config, text_config(base):
         if ids := [token for token in _listed(getattr(config, name, None)) if token is not None and token >= 0]:
             return ids
     return []
 
 
-def _check_room(profile: Profile, shortest: int, longest: int, new: int) -> None:
+def _check_room(capabilities: Capabilities, shortest: int, longest: int, new: int) -> None:
     problem = f"A prompt of {longest} tokens and max_new_tokens={new} make {longest + new}"
-    if (limit := profile.limits.positions) is not None and longest + new > limit:
+    if (limit := capabilities.limits.positions) is not None and longest + new > limit:
         raise ValueError(f"{problem}, but the model has {limit} positions; shorten either.")
-    for switch in profile.rope.switches:
+    for switch in capabilities.rope.switches:
         if switch.separates(shortest, longest + new):
             raise ValueError(
-                f"{problem}, and past {switch.length} tokens {model_name(profile.model)} changes its {switch.kind} "
+                f"{problem}, and past {switch.length} tokens {model_name(capabilities.model)} changes its {switch.kind} "
                 "frequencies for the whole batch, so forward would score another distribution than was sampled; "
                 "shorten either."
             )

@@ -89,7 +89,7 @@ def _token_types(config: Any, layout: Layout, device: torch.device) -> Tensor:
     for name, number in _TYPES.items():
         if (token := getattr(config, name, None)) is not None:
             types.masked_fill_(ids == token, number)
-    return types * upload(layout.uses, device)
+    return types * upload(layout.multiplicity, device)
 
 
 def _moved(name: str, values: Tensor, layout: Layout) -> Tensor:
@@ -99,5 +99,7 @@ def _moved(name: str, values: Tensor, layout: Layout) -> Tensor:
             f"{name} has shape {tuple(values.shape)}; extend it to every token of sequences, {layout.batch.shape}."
         )
     moved = values.new_zeros(layout.input_ids.size, *values.shape[2:])
-    moved[upload(layout.slots, values.device)] = values.flatten(0, 1)[upload(layout.batch.places, values.device)]
+    moved[upload(layout.packed_index, values.device)] = values.flatten(0, 1)[
+        upload(layout.batch.batch_index, values.device)
+    ]
     return moved.unflatten(0, layout.input_ids.shape)

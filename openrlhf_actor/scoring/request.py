@@ -11,11 +11,11 @@ from ..distributed.group import Ring
 from ..hf.structure import model_name
 from ..layers import checkpointing
 from ..layout import Batch, Layout, pack, pad
-from ..probe import Profile
+from ..probe import Capabilities
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardRequest:
     """Everything beside the batch that the ranks of a ring must have in common."""
 
     log_probs: bool
@@ -28,7 +28,7 @@ class Call:
     temperature: float
     max_saved_bytes: int
 
-    def check(self, profile: Profile, ring: Ring | None) -> None:
+    def check(self, capabilities: Capabilities, ring: Ring | None) -> None:
         check_positive("temperature", self.temperature)
         check_count("max_saved_bytes", self.max_saved_bytes)
         check_flag("share_prefixes", self.share)
@@ -39,17 +39,17 @@ class Call:
             raise ValueError(f"{flag}=True puts its result in the output; pass return_output=True as well.")
         if ring is not None and not self.packing:
             raise ValueError("ring_attn_group splits a packed batch; build the Actor with packing_samples=True.")
-        if self._needs_own_aux_loss(profile) and (self.share or (ring is not None and ring.size > 1)):
+        if self._needs_own_aux_loss(capabilities) and (self.share or (ring is not None and ring.size > 1)):
             raise ValueError(
-                f"{model_name(profile.model)} has an aux_loss that cannot be put together from shared or sharded "
+                f"{model_name(capabilities.model)} has an aux_loss that cannot be put together from shared or sharded "
                 "tokens; drop share_prefixes=True and ring_attn_group, or return_output=True."
             )
 
-    def lay_out(self, batch: Batch, profile: Profile, ring: Ring | None) -> Layout:
+    def lay_out(self, batch: Batch, capabilities: Capabilities, ring: Ring | None) -> Layout:
         if not self.packing:
             return pad(batch)
         share = None if self.share is None else bool(self.share)
-        if share is None and (profile.is_noisy or self._needs_own_aux_loss(profile)):
+        if share is None and (capabilities.has_active_dropout or self._needs_own_aux_loss(capabilities)):
             share = False  # copies of a prefix would draw one dropout mask, or count once in the loss
         if ring is None:
             return pack(batch, share=share)
@@ -57,12 +57,14 @@ class Call:
             return pack(batch, rank=ring.rank, ranks=ring.size, zigzag=False)
         return pack(batch, share=share, rank=ring.rank, ranks=ring.size)
 
-    def digest(self, batch: Batch, profile: Profile) -> bytes:
-        recomputes = checkpointing.is_active(profile.model)
-        return batch.digest() + repr((self, profile.is_noisy, recomputes, torch.is_grad_enabled())).encode()
+    def digest(self, batch: Batch, capabilities: Capabilities) -> bytes:
+        recomputes = checkpointing.is_active(capabilities.model)
+        return (
+            batch.digest() + repr((self, capabilities.has_active_dropout, recomputes, torch.is_grad_enabled())).encode()
+        )
 
-    def _needs_own_aux_loss(self, profile: Profile) -> bool:
-        return self.output and profile.has_aux_loss and profile.top_k is None
+    def _needs_own_aux_loss(self, capabilities: Capabilities) -> bool:
+        return self.output and capabilities.has_aux_loss and capabilities.top_k is None
 
 
 @contextmanager

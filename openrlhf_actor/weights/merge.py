@@ -10,7 +10,7 @@ from peft.tuners import lora
 from torch import nn
 from transformers import Conv1D
 
-from ..hf.clone import replica
+from ..hf.clone import structural_copy
 from ..hf.structure import adapter_layers, is_adapter_layer, model_name
 from ..hf.unwrap import base_model, peeled, unwrapped
 from .gather import Whole
@@ -63,7 +63,7 @@ def merged(base: nn.Module, tensors: Iterator[Whole]) -> Iterator[Whole]:
 @torch.no_grad()
 def _merge_layer(prefix: str, live: Any, items: list[Whole]) -> list[Whole]:
     """Lets peft merge an fp32 copy of the layer, so the sum is rounded once and the real layer is never written."""
-    layer, device, origins = replica(live), items[0].tensor.device, {}
+    layer, device, origins = structural_copy(live), items[0].tensor.device, {}
     for item in items:
         path, _, name = item.name.removeprefix(prefix).rpartition(".")
         module = layer.get_submodule(path)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..checks import check_flag
-from ..hf.clone import own_configs, replica
+from ..hf.clone import own_configs, structural_copy
 from ..hf.structure import adapter_layers, configs
 from ..hf.unwrap import base_model, unwrapped
 from .atomic import check_kind, replacing
@@ -72,7 +72,7 @@ def _on_host(tensors: Iterator[Whole]) -> dict[str, Whole]:
 
 def _adapter_needs(root: Any) -> Callable[[str], bool]:
     """Leaves out the big frozen matrices, so that they are not gathered. peft picks from the rest."""
-    plain = replica(root)
+    plain = structural_copy(root)
     ends = plain.get_input_embeddings(), plain.get_output_embeddings()
     frozen = {
         f"{name}.{key}"
@@ -97,13 +97,13 @@ def _write_adapter(root: Any, state: dict[str, Whole], staging: Path) -> None:
         kept = _is_adapters(name, prefixes) or _is_adapters(item.name, prefixes)
         if item.source.requires_grad and not kept and not (keeps_biases and name.endswith("bias")):
             raise ValueError(f"{name} is trained but is no part of the adapter, and would be lost; pass merge=True.")
-    replica(root).save_pretrained(str(staging), state_dict=_tensors(state))
+    structural_copy(root).save_pretrained(str(staging), state_dict=_tensors(state))
     (staging / "README.md").unlink(missing_ok=True)  # peft's blank model card would replace the user's
 
 
 def _write_model(base: Any, state: dict[str, Whole] | None, staging: Path) -> None:
     """Without `state`, the model as it is, quantized."""
-    plain = replica(base)  # saving edits the config
+    plain = structural_copy(base)  # saving edits the config
     own_configs(plain)
     for config in configs(plain):  # what a trainer may have set for training alone
         for name, value in ("use_cache", True), ("output_router_logits", False):

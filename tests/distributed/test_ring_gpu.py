@@ -60,14 +60,16 @@ def attention_alone(kernel, share, window=None):
     inputs = draw(whole.input_ids.size, "cuda", torch.bfloat16)
     exact = [t.detach().double().requires_grad_() for t in inputs]
     upstream, options = torch.randn(inputs[0].shape).to(inputs[0]), Options(0.125, window)
-    first = torch.from_numpy(whole.slots).argsort(stable=True)[whole.uses[0].cumsum() - 1]  # one token of each slot
-    want = dense(*(t[whole.slots] for t in exact), batch, options)[first]
+    first = torch.from_numpy(whole.packed_index).argsort(stable=True)[
+        whole.multiplicity[0].cumsum() - 1
+    ]  # one token of each slot
+    want = dense(*(t[whole.packed_index] for t in exact), batch, options)[first]
     want = [want, *torch.autograd.grad(want, exact, upstream)]
     alone = attend(*inputs, Plan(whole.segments, choose_kernel(kernel)), options)
     alone = [alone, *torch.autograd.grad(alone, inputs, upstream)]
 
     shard = pack(batch, share=share, rank=ring.rank, ranks=ring.size)
-    slots = torch.from_numpy(shard.slots)[first].cuda()
+    slots = torch.from_numpy(shard.packed_index)[first].cuda()
 
     def mine(t):
         spread = t.new_zeros(ring.size * shard.input_ids.size, *t.shape[1:]).index_copy(0, slots, t.detach())

@@ -38,9 +38,9 @@ def histories(layouts):
     seen = []
     for layout in layouts:
         segments = layout.segments
-        keys = np.arange(len(tokens)) if segments.keys is None else segments.keys
+        keys = np.arange(len(tokens)) if segments.kv_indices is None else segments.kv_indices
         for (first, last), (first_key, last_key) in zip(
-            pairwise(segments.query_bounds), pairwise(segments.key_bounds), strict=True
+            pairwise(segments.cu_seqlens_q), pairwise(segments.cu_seqlens_k), strict=True
         ):
             assert last > first
             for stop in range(last_key - (last - first) + 1, last_key + 1):
@@ -74,9 +74,9 @@ def test_each_token_is_computed_once_and_sees_exactly_its_history(tensors, share
     layouts = [pack(batch, share=share, rank=rank, ranks=ranks, zigzag=zigzag) for rank in range(ranks)]
     seen = check_results(layouts, expected)
     prefixes = [tuple(batch.tokens[a:c].tolist()) for a, b in pairwise(batch.bounds) for c in range(a + 1, b + 1)]
-    assert [seen[slot] for slot in layouts[0].slots] == prefixes
+    assert [seen[slot] for slot in layouts[0].packed_index] == prefixes
 
-    uses = np.concatenate([layout.uses[0] for layout in layouts])
+    uses = np.concatenate([layout.multiplicity[0] for layout in layouts])
     positions = np.concatenate([layout.position_ids[0] for layout in layouts])
     assert uses.sum() == len(prefixes)
     assert (uses > 0).sum() == len(set(prefixes) if share else prefixes)
@@ -93,18 +93,18 @@ def dealt(lengths, ranks, key_work):
 
 
 def pairs(layout):
-    return ((layout.position_ids + 0.5) * layout.uses).sum()
+    return ((layout.position_ids + 0.5) * layout.multiplicity).sum()
 
 
 def slowest(layouts):
-    return max(pairs(layout) + partition._KEY_WORK / 2 * len(layout.segments.keys) for layout in layouts)
+    return max(pairs(layout) + partition._KEY_WORK / 2 * len(layout.segments.kv_indices) for layout in layouts)
 
 
 @given(st.lists(st.integers(500, 30_000), min_size=1, max_size=12), st.sampled_from([2, 3, 8]))
 def test_zigzag_evens_out_tokens_and_work(lengths, ranks):
     by_pairs, by_time = dealt(lengths, ranks, 0), dealt(lengths, ranks, partition._KEY_WORK)
     for layouts in by_pairs, by_time:
-        assert np.ptp([layout.uses.sum() for layout in layouts]) <= 1
+        assert np.ptp([layout.multiplicity.sum() for layout in layouts]) <= 1
     assert max(map(pairs, by_pairs)) < 1.05 * np.mean(list(map(pairs, by_pairs)))
     assert slowest(by_time) <= slowest(by_pairs) + partition._KEY_WORK / 2  # a filler is one more key
 
@@ -118,4 +118,4 @@ def test_one_sample_gives_each_rank_a_late_and_an_early_chunk():
     chunks = np.arange(4096).reshape(8, 512)
     for rank, layout in enumerate(dealt([4096], 4, 0)):
         order = [7 - rank, rank] if rank < 3 else [3, 4]  # the last rank's two chunks meet
-        assert np.array_equal(layout.position_ids[layout.uses == 1], chunks[order].reshape(-1))
+        assert np.array_equal(layout.position_ids[layout.multiplicity == 1], chunks[order].reshape(-1))

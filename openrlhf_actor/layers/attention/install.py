@@ -11,7 +11,7 @@ _BEFORE = "_openrlhf_actor_previous_attention"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 
 
-def _obstacle(model: Any) -> str | None:
+def _why_cannot_pack(model: Any) -> str | None:
     """What the model's structure already rules out. Its behaviour is probed before the first forward."""
     config = text_config(model)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
@@ -33,14 +33,14 @@ def check_choice(name: str | None, packing: bool) -> None:
 
 def prepare(model: Any, name: str | None, packing: bool) -> None:
     """Installs this package's attention where packing needs it or it is the better default, else sets `name`."""
-    obstacle = _obstacle(model)
-    if packing and obstacle:
-        raise CannotPack(obstacle).about(model_name(model))
+    reason = _why_cannot_pack(model)
+    if packing and reason:
+        raise CannotPack(reason).about(model_name(model))
     # transformers runs a softcap or sinks eagerly, or leaves the softcap out.
     special = any(getattr(config, "attn_logit_softcapping", None) for config in configs(model)) or any(
         parameter.endswith(".sinks") for parameter, _ in model.named_parameters()
     )
-    if packing or (special and not obstacle and name in (None, "sdpa") and not model.config.sub_configs):
+    if packing or (special and not reason and name in (None, "sdpa") and not model.config.sub_configs):
         register()
         vars(model).setdefault(_BEFORE, "eager" if special else model.config._attn_implementation)
         _switch(model, NAME)

@@ -134,7 +134,7 @@ def _over_segments(
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     q, k, v = _by_token(query, dtype), _by_token(key, dtype), _by_token(value, dtype)
-    window = mask.window if mask.window is not None and mask.window < mask.plan.longest_keys else None
+    window = mask.window if mask.window is not None and mask.window < mask.plan.max_seqlen_k else None
     out = attend(q, k, v, mask.plan, options if window is None else options._replace(window=window)).contiguous()
     return out.view(rows, length, *out.shape[1:])
 

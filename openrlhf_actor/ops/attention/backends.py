@@ -93,7 +93,7 @@ def _lacks(name: str, q: Tensor, options: Options) -> str | None:
 
 
 def _from_package(name: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
-    query_bounds, key_bounds, _ = plan.on(q.device)
+    cu_seqlens_q, cu_seqlens_k, _ = plan.on(q.device)
     optional: dict[str, Any] = {}
     if options.window is not None:
         optional["window_size"] = (options.window - 1, 0)
@@ -108,10 +108,10 @@ def _from_package(name: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan, option
         q,
         k,
         v,
-        cu_seqlens_q=query_bounds,
-        cu_seqlens_k=key_bounds,
-        max_seqlen_q=plan.longest_query,
-        max_seqlen_k=plan.longest_keys,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=plan.max_seqlen_q,
+        max_seqlen_k=plan.max_seqlen_k,
         softmax_scale=options.scale,
         causal=True,
         deterministic=torch.are_deterministic_algorithms_enabled(),

@@ -21,9 +21,9 @@ def builtin_kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options
 
 
 def _arguments(q: Tensor, plan: Plan, options: Options) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    query_bounds, key_bounds, _ = plan.on(q.device)
+    cu_seqlens_q, cu_seqlens_k, _ = plan.on(q.device)
     # A longest query of 1 would select the decoding path, which lays its statistics out differently.
-    args = query_bounds, key_bounds, max(2, plan.longest_query), max(2, plan.longest_keys), options.dropout, True
+    args = cu_seqlens_q, cu_seqlens_k, max(2, plan.max_seqlen_q), max(2, plan.max_seqlen_k), options.dropout, True
     window = {} if options.window is None else {"window_size_left": options.window - 1, "window_size_right": 0}
     return args, {"scale": options.scale, **window}
 

@@ -24,7 +24,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Ten
     if plan.ring is not None:
         tracked = torch.is_grad_enabled()
         return _OverRing.apply(q, k, v, options.sinks, plan, options._replace(sinks=None), tracked)
-    if plan.segments.keys is not None:
+    if plan.segments.kv_indices is not None:
         k, v = _Listed.apply(k, v, plan)
     return plan.kernel(q, k, v, plan, options)
 

@@ -45,8 +45,8 @@ def plain_kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) 
 def _blocks(q: Tensor, plan: Plan, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
     """Queries, the keys that any of them sees, and the mask between the two."""
     budget = (1 << 26 if q.is_cuda else 1 << 22) // q.shape[1]
-    query_bounds, key_bounds = plan.segments.query_bounds.tolist(), plan.segments.key_bounds.tolist()
-    for (first, last), (first_key, last_key) in zip(pairwise(query_bounds), pairwise(key_bounds), strict=True):
+    cu_seqlens_q, cu_seqlens_k = plan.segments.cu_seqlens_q.tolist(), plan.segments.cu_seqlens_k.tolist()
+    for (first, last), (first_key, last_key) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
         own = last_key - last  # from a query's index to its own key's
         step = min(1024, max(16, budget // (last_key - first_key)))
         for start in range(first, last, step):

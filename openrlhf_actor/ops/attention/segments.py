@@ -23,8 +23,8 @@ class Options(NamedTuple):
 
 
 class Indexed(NamedTuple):
-    query_bounds: Tensor  # int32
-    key_bounds: Tensor  # int32
+    cu_seqlens_q: Tensor  # int32
+    cu_seqlens_k: Tensor  # int32
     keys: Tensor | None
 
 
@@ -40,9 +40,9 @@ class Plan:
 
     def __init__(self, segments: Segments, kernel: Kernel, ring: Ring | None = None) -> None:
         self.segments, self.kernel, self.ring = segments, kernel, ring
-        queries, keys = np.diff(segments.query_bounds), np.diff(segments.key_bounds)
+        queries, keys = np.diff(segments.cu_seqlens_q), np.diff(segments.cu_seqlens_k)
         self.tokens = int(queries.sum())
-        self.longest_query, self.longest_keys = int(queries.max()), int(keys.max())
+        self.max_seqlen_q, self.max_seqlen_k = int(queries.max()), int(keys.max())
         self.pairs = int((queries * (keys - queries / 2)).sum())  # of a query and a key, without a window
         self._uploaded: dict[torch.device, Indexed] = {}
         self._copies: dict[torch.device, tuple[Tensor, Tensor]] = {}
@@ -51,9 +51,9 @@ class Plan:
         if device not in self._uploaded:
             segments = self.segments
             self._uploaded[device] = Indexed(
-                upload(segments.query_bounds, device, torch.int32),
-                upload(segments.key_bounds, device, torch.int32),
-                None if segments.keys is None else upload(segments.keys, device),
+                upload(segments.cu_seqlens_q, device, torch.int32),
+                upload(segments.cu_seqlens_k, device, torch.int32),
+                None if segments.kv_indices is None else upload(segments.kv_indices, device),
             )
         return self._uploaded[device]
 

@@ -32,8 +32,10 @@ def compare(kernel, device, dtype, tolerance, depths=(64, 64), sinks=False, batc
     exact = [t.detach().double().requires_grad_() for t in ours]
     options = Options(0.2, **options)
     got = attend(*ours[:3], Plan(layout.segments, kernel), options._replace(sinks=ours[3] if sinks else None))
-    got = got[layout.slots]
-    want = dense(*(t[layout.slots] for t in exact[:3]), batch, options._replace(sinks=exact[3] if sinks else None))
+    got = got[layout.packed_index]
+    want = dense(
+        *(t[layout.packed_index] for t in exact[:3]), batch, options._replace(sinks=exact[3] if sinks else None)
+    )
     upstream = torch.randn_like(got)
     assert relative_error(got.detach(), want.detach()) < tolerance
     for a, b in zip(torch.autograd.grad(got, ours, upstream), torch.autograd.grad(want, exact, upstream), strict=True):
