@@ -1,4 +1,4 @@
-"""Checks on single arguments, shared by every public entry point."""
+"""Checks on single arguments, shared by every public entry point. Errors call the argument `name`."""
 
 import math
 from numbers import Integral, Real
@@ -7,6 +7,7 @@ import torch
 
 
 def check_positive(name: str, value: object) -> float:
+    """Returns `value` as a float if it is a finite number above 0, and raises otherwise."""
     if isinstance(value, bool) or not isinstance(value, Real | float | int):
         raise TypeError(f"{name}={value!r} has type {type(value).__name__}; pass a positive number.")
     if not 0 < float(value) < math.inf:
@@ -15,6 +16,7 @@ def check_positive(name: str, value: object) -> float:
 
 
 def check_count(name: str, value: object, minimum: int = 0) -> int:
+    """Returns `value` as an int if it is an integer of at least `minimum`, and raises otherwise."""
     if isinstance(value, bool) or not isinstance(value, Integral | int):
         raise TypeError(f"{name}={value!r} has type {type(value).__name__}; pass an integer of at least {minimum}.")
     if int(value) < minimum:
@@ -23,18 +25,21 @@ def check_count(name: str, value: object, minimum: int = 0) -> int:
 
 
 def check_flag(name: str, value: object) -> bool:
+    """Returns `value` as a bool if it is True, False, 1, 0 or None, and raises otherwise."""
     if value is not None and value not in (0, 1):
         raise TypeError(f"{name}={value!r} is not a flag; pass True or False.")
     return bool(value)
 
 
 def check_tensor(name: str, value: object) -> torch.Tensor:
+    """Returns `value` if it is a tensor, and raises otherwise."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} has type {type(value).__name__}; pass a torch.Tensor.")
     return value
 
 
 def check_token_ids(name: str, value: object) -> torch.Tensor:
+    """Returns `value` if it is a tensor of integers, and raises otherwise."""
     ids = check_tensor(name, value)
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"{name} has dtype {ids.dtype}; pass integer token ids (torch.int64).")

@@ -1,8 +1,8 @@
-"""Replaces a checkpoint's files in one step, in a folder that may hold other files too.
+"""Replaces a checkpoint's files atomically, in a folder that may hold other files too.
 
-Several files cannot be renamed at once, but one link can. So each name in the folder first becomes a link to
-`.actor-saving/current/NAME`, where `current` is a link to a copy of the old files. One rename turns `current` to the
-new files, and then the links give way to the files themselves. At every moment the names read as one whole checkpoint.
+Several files cannot be renamed at once, but one symlink can. So each name in the folder first becomes a symlink to
+`.actor-saving/current/NAME`, where `current` is a symlink to a copy of the old files. One rename points `current` at
+the new files, and then each symlink is replaced by its file. At every moment the folder holds one whole checkpoint.
 """
 
 import errno
@@ -27,7 +27,8 @@ _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL, errno.EX
 
 
 def check_kind(folder: Path, adapter: bool) -> None:
-    """transformers would apply the adapter to the model beside it, and neither is ours to delete."""
+    """Raises if `folder` is a file or holds the other kind of checkpoint; `adapter` is the kind being saved."""
+    # transformers would apply the adapter to the model beside it, and a save must not delete either.
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"folder={str(folder)!r} is a file; pass a folder.")
     models = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME
@@ -38,7 +39,7 @@ def check_kind(folder: Path, adapter: bool) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write to. If the block succeeds, its files take their places in `folder`."""
+    """Yields an empty folder to write to. If the block succeeds, its files replace those in `folder` atomically."""
     folder.mkdir(parents=True, exist_ok=True)
     folder = folder.resolve()
     work = folder / _WORK
@@ -52,6 +53,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def _switch(folder: Path) -> None:
+    """Points the checkpoint's names in `folder` at the new files; one by one if the file system has no links."""
     work = folder / _WORK
     fresh = _files(work / "new")
     for name in fresh:
@@ -77,7 +79,7 @@ def _switch(folder: Path) -> None:
 
 
 def _settle(folder: Path) -> None:
-    """Puts in the place of each link the file that it leads to, and clears up."""
+    """Replaces each symlink that `_switch` made with the file that it points to, and deletes the work folder."""
     work = folder / _WORK
     if (work / "names.json").exists():
         for name in json.loads((work / "names.json").read_text(encoding="utf-8")):
@@ -90,7 +92,7 @@ def _settle(folder: Path) -> None:
 
 
 def _old_weights(folder: Path) -> list[str]:
-    """The earlier checkpoint's weight files, which may have other names than the new ones."""
+    """Lists the earlier checkpoint's weight files, which may have other names than the new ones."""
     names = [name for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME) if (folder / name).exists()]
     if SAFE_WEIGHTS_INDEX_NAME in names:
         try:
@@ -102,10 +104,12 @@ def _old_weights(folder: Path) -> list[str]:
 
 
 def _files(folder: Path) -> list[str]:
+    """Lists the files under `folder`, as paths relative to it."""
     return [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
 
 
 def _keep(path: Path, copy: Path) -> None:
+    """Makes `copy` a link to the contents of `path`, if that exists."""
     copy.parent.mkdir(parents=True, exist_ok=True)
     if path.is_symlink():
         os.symlink(path.resolve(), copy)
@@ -116,13 +120,14 @@ def _keep(path: Path, copy: Path) -> None:
 
 
 def _link(work: Path, path: Path, target: Path) -> None:
+    """Replaces `path` atomically with a relative symlink to `target`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     os.symlink(os.path.relpath(target, path.parent), work / "link")
     os.replace(work / "link", path)
 
 
 def _move(source: Path, path: Path) -> None:
-    """`path` becomes what `source` is: that file, or nothing."""
+    """Moves `source` to `path`, or deletes `path` if `source` does not exist."""
     if os.path.lexists(source):
         path.parent.mkdir(parents=True, exist_ok=True)
         os.replace(source, path)
@@ -131,6 +136,7 @@ def _move(source: Path, path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
+    """Flushes a file or folder to disk, where the file system supports that."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
