@@ -46,7 +46,7 @@ def peers() -> dict[str, Head]:
     return {"OpenRLHF": openrlhf, "verl": linear_cross_entropy, "Liger": liger, "TRL": trl}
 
 
-def step(head: Head, case: str, hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor) -> Any:
+def step(head: Head, case: str, hidden: Tensor, weight: Tensor, labels: Tensor, grad_outputs: Tensor) -> Any:
     """Entropy is always returned, and is in the loss only in the last case."""
     hidden = hidden.detach().requires_grad_(case != "no grad")
     weight = weight.detach().requires_grad_(case in ("trained", "entropy"))
@@ -54,7 +54,7 @@ def step(head: Head, case: str, hidden: Tensor, weight: Tensor, labels: Tensor, 
         values = head(hidden, weight, labels)
     if case != "no grad":
         used = 2 if case == "entropy" else 1
-        torch.autograd.backward(list(values[:used]), list(upstream[:used]))
+        torch.autograd.backward(list(values[:used]), list(grad_outputs[:used]))
     return values[0].detach(), values[1].detach(), hidden.grad, weight.grad
 
 
@@ -69,17 +69,19 @@ def exact(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tenso
     return log_p.gather(1, labels[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
 
 
-def errors(heads: dict[str, Head], hidden: Tensor, weight: Tensor, labels: Tensor, upstream: Tensor) -> Any:
+def errors(heads: dict[str, Head], hidden: Tensor, weight: Tensor, labels: Tensor, grad_outputs: Tensor) -> Any:
     """Against float64, with the entropy in the loss: the largest error of a value, the relative error of a gradient."""
-    wide, parts, by_weight = weight.double(), [], 0
+    wide, parts, grad_weight = weight.double(), [], 0
     for rows in torch.arange(len(labels), device="cuda").split(1024):
-        *by_row, part = step(exact, "entropy", hidden[rows].double(), wide, labels[rows], upstream[:, rows].double())
-        parts.append(by_row)
-        by_weight += part
-    want = [*map(torch.cat, zip(*parts, strict=True)), by_weight]
+        *per_row, part = step(
+            exact, "entropy", hidden[rows].double(), wide, labels[rows], grad_outputs[:, rows].double()
+        )
+        parts.append(per_row)
+        grad_weight += part
+    want = [*map(torch.cat, zip(*parts, strict=True)), grad_weight]
     names = "log_prob_error", "entropy_error", "hidden_grad_error", "weight_grad_error"
     for name, head in heads.items():
-        got = step(head, "entropy", hidden, weight, labels, upstream)
+        got = step(head, "entropy", hidden, weight, labels, grad_outputs)
         largest = [(a - b).abs().max() for a, b in zip(got[:2], want[:2], strict=True)]
         relative = [(a - b).norm() / b.norm() for a, b in zip(got[2:], want[2:], strict=True)]
         values = [float(f"{float(value):.2g}") for value in largest + relative]

@@ -2,6 +2,6 @@
 
 from .linear import DEFAULT_SAVED_BYTES, linear_logprobs
 from .logits import logprobs_from_logits
-from .softmax import LogProbs
+from .softmax import LogitTransform, LogProbs
 
-__all__ = ["DEFAULT_SAVED_BYTES", "LogProbs", "linear_logprobs", "logprobs_from_logits"]
+__all__ = ["DEFAULT_SAVED_BYTES", "LogProbs", "LogitTransform", "linear_logprobs", "logprobs_from_logits"]

@@ -1,4 +1,4 @@
-"""Chooses between the Triton kernels and their PyTorch twins, two modules with the same functions."""
+"""Chooses between the Triton kernels and their PyTorch reference, two modules with the same functions."""
 
 from types import ModuleType
 
@@ -9,6 +9,7 @@ from . import reference
 
 
 def backend_for(tensor: Tensor) -> ModuleType:
+    """Returns the module that computes on `tensor`: `kernels.launch` or `reference`."""
     if not uses_triton(tensor):
         return reference
     from .kernels import launch

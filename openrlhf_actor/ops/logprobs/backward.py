@@ -1,4 +1,4 @@
-"""The fused head's backward: from what forward kept where it can, and by recomputing where it cannot."""
+"""The fused head's backward: uses what forward saved, and recomputes the rest."""
 
 import math
 from typing import NamedTuple
@@ -7,120 +7,145 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .chunks import Problem, Saved, corner, product
-from .softmax import FLOOR, Rows, gradient_terms
+from .chunks import Problem, Saved, matmul_into, scratch_view
+from .softmax import MIN_EXPONENT, RowStats, gradient_coefs
 
-_SPARSE = 0.75  # with at most this share of the rows in the loss, picking them out costs less than it spares
+# With at most this share of the rows in the loss, gathering them costs less than the products that it saves.
+_MAX_ACTIVE_SHARE = 0.75
 
 
 class Gradients(NamedTuple):
-    """None where no gradient is wanted."""
+    """The gradients of the head's inputs; None where one is not needed."""
 
-    hidden: Tensor | None  # fp32 until it is finished
+    hidden: Tensor | None  # fp32 while it accumulates
     weight: Tensor | None
     bias: Tensor | None  # fp32
 
 
 def backward(
-    problem: Problem, saved: Saved, by_log_prob: Tensor, by_entropy: Tensor | None, wanted: list[bool]
+    problem: Problem, saved: Saved, grad_log_probs: Tensor, grad_entropy: Tensor | None, needs_grad: list[bool]
 ) -> Gradients:
-    """Gradients of hidden, weight and bias. `saved` is only read, so this can run twice."""
-    hidden, rows, form = problem.hidden, Rows(*saved.rows), problem.form
-    # Entropy that is only logged may arrive as zeros, and a clipped token does.
-    upstream = torch.stack([by_log_prob, torch.zeros_like(by_log_prob) if by_entropy is None else by_entropy])
-    if saved.pulled.numel():  # queued before the host waits for the answer
-        pulled = backend_for(hidden).scale_rows(saved.pulled, gradient_terms(rows, form, upstream)[0], hidden.dtype)
-        if by_entropy is None or not by_entropy.any():
-            return Gradients(pulled, None, None)
-        del pulled
-    count, tilted = upstream.count_nonzero(1).tolist()
-    if tilted:
-        count = int(upstream.any(0).sum())
+    """Computes the gradients of hidden, weight and bias, each if its flag in `needs_grad` is set.
 
-    # Under a softcap, what was kept is E * (1 - z**2), which does not give d back.
-    kept = saved.kept[:, : 0 if tilted and form.softcap is not None else len(problem.weight)]
-    if count <= _SPARSE * len(hidden):
-        index = upstream.any(0).argsort(descending=True, stable=True)[: max(1, count)]
-        few, few_rows = problem.only(index), Rows(*saved.rows[:, index])
-        grads = _new_gradients(few, wanted, zeroed=True)
-        _by_slab(few, few_rows, gradient_terms(few_rows, form, upstream[:, index]), kept, index, grads)
+    `grad_log_probs` and `grad_entropy` are (N,). `saved` is only read, so this can run twice.
+    """
+    hidden, stats, transform = problem.hidden, RowStats(*saved.stats), problem.transform
+    # Zeros matter: an entropy that is only logged may get a gradient of zeros, and so does a token that the loss clips.
+    grad_outputs = torch.stack(
+        [grad_log_probs, torch.zeros_like(grad_log_probs) if grad_entropy is None else grad_entropy]
+    )
+    if saved.exp_times_weight.numel():  # a frozen head; its result is queued before the host waits on `any()`
+        grad_hidden = backend_for(hidden).scale_rows(
+            saved.exp_times_weight, gradient_coefs(stats, transform, grad_outputs)[0], hidden.dtype
+        )
+        if grad_entropy is None or not grad_entropy.any():
+            return Gradients(grad_hidden, None, None)
+        del grad_hidden
+    num_active, entropy_in_loss = grad_outputs.count_nonzero(1).tolist()
+    if entropy_in_loss:
+        num_active = int(grad_outputs.any(0).sum())
+
+    # Under a softcap, saved_exp holds E * (1 - z**2), from which the entropy's d cannot be recovered.
+    saved_exp = saved.saved_exp[:, : 0 if entropy_in_loss and transform.softcap is not None else len(problem.weight)]
+    if num_active <= _MAX_ACTIVE_SHARE * len(hidden):
+        index = grad_outputs.any(0).argsort(descending=True, stable=True)[: max(1, num_active)]
+        subset, subset_stats = problem.select_rows(index), RowStats(*saved.stats[:, index])
+        grads = _new_gradients(subset, needs_grad, zeroed=True)
+        coefs = gradient_coefs(subset_stats, transform, grad_outputs[:, index])
+        _backward_by_chunk(subset, subset_stats, coefs, saved_exp, index, grads)
         if grads.hidden is None:
             return grads
         return grads._replace(
             hidden=hidden.new_zeros(hidden.shape).index_copy_(0, index, grads.hidden.to(hidden.dtype))
         )
-    if kept.numel() and not tilted:
-        return _from_kept(problem, rows, kept, upstream, _new_gradients(problem, wanted, zeroed=False))
-    grads, index = _new_gradients(problem, wanted, zeroed=True), torch.arange(len(hidden), device=hidden.device)
-    _by_slab(problem, rows, gradient_terms(rows, form, upstream), kept, index, grads)
+    if saved_exp.numel() and not entropy_in_loss:
+        grads = _new_gradients(problem, needs_grad, zeroed=False)
+        return _backward_from_exp(problem, stats, saved_exp, grad_outputs, grads)
+    grads, index = _new_gradients(problem, needs_grad, zeroed=True), torch.arange(len(hidden), device=hidden.device)
+    _backward_by_chunk(problem, stats, gradient_coefs(stats, transform, grad_outputs), saved_exp, index, grads)
     return grads
 
 
-def _new_gradients(problem: Problem, wanted: list[bool], zeroed: bool) -> Gradients:
+def _new_gradients(problem: Problem, needs_grad: list[bool], zeroed: bool) -> Gradients:
+    """Allocates the gradients that are needed. `zeroed` clears hidden's, for callers that add to it."""
     hidden, weight = problem.hidden, problem.weight
+    new_hidden = hidden.new_zeros if zeroed else hidden.new_empty
     return Gradients(
-        (hidden.new_zeros if zeroed else hidden.new_empty)(hidden.shape, dtype=torch.float32) if wanted[0] else None,
-        weight.new_empty(weight.shape) if wanted[1] else None,
-        weight.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None,
+        new_hidden(hidden.shape, dtype=torch.float32) if needs_grad[0] else None,
+        weight.new_empty(weight.shape) if needs_grad[1] else None,
+        weight.new_zeros(len(weight), dtype=torch.float32) if needs_grad[2] else None,
     )
 
 
-def _from_kept(problem: Problem, rows: Rows, kept: Tensor, upstream: Tensor, grads: Gradients) -> Gradients:
-    """Without a tilt, the logits' gradient is `base * kept`, row by row. Columns past `kept` are recomputed."""
-    backend, columns = backend_for(kept), slice(0, kept.shape[1])
-    if grads.hidden is not None:  # first, because the device is idle and this needs no terms
-        product(grads.hidden, kept, problem.weight[columns], add=False)
-    terms = gradient_terms(rows, problem.form, upstream)
-    base = terms[0]
+def _backward_from_exp(
+    problem: Problem, stats: RowStats, saved_exp: Tensor, grad_outputs: Tensor, grads: Gradients
+) -> Gradients:
+    """Fills `grads` by multiplying `saved_exp` (N, K) directly, and recomputes the columns past K.
+
+    The entropy must have no gradient: only then is the logits' gradient `exp_coef * saved_exp`, row by row.
+    """
+    backend, columns = backend_for(saved_exp), slice(0, saved_exp.shape[1])
+    if grads.hidden is not None:  # first, because the device is idle and this needs no coefficients
+        matmul_into(grads.hidden, saved_exp, problem.weight[columns], add=False)
+    coefs = gradient_coefs(stats, problem.transform, grad_outputs)
+    exp_coef = coefs[0]
     if grads.weight is not None:
-        product(grads.weight[columns], kept.T, backend.scale_rows(problem.hidden, base, kept.dtype), add=False)
+        matmul_into(
+            grads.weight[columns], saved_exp.T, backend.scale_rows(problem.hidden, exp_coef, saved_exp.dtype), add=False
+        )
     if grads.bias is not None:
-        product(grads.bias[None, columns], base[None].to(kept.dtype), kept, add=False)
+        matmul_into(grads.bias[None, columns], exp_coef[None].to(saved_exp.dtype), saved_exp, add=False)
     if grads.hidden is not None:
         if columns.stop == len(problem.weight):
-            return grads._replace(hidden=backend.scale_rows(grads.hidden, base, kept.dtype))
-        grads.hidden.mul_(base[:, None])
-    _by_slab(problem, rows, terms, kept, None, grads)
+            return grads._replace(hidden=backend.scale_rows(grads.hidden, exp_coef, saved_exp.dtype))
+        grads.hidden.mul_(exp_coef[:, None])
+    _backward_by_chunk(problem, stats, coefs, saved_exp, None, grads)
     return grads
 
 
-def _by_slab(problem: Problem, rows: Rows, terms: Tensor, kept: Tensor, index: Tensor | None, grads: Gradients) -> None:
-    """Forms the logits' gradient a slab at a time, and multiplies it out.
+def _backward_by_chunk(
+    problem: Problem, stats: RowStats, coefs: Tensor, saved_exp: Tensor, index: Tensor | None, grads: Gradients
+) -> None:
+    """Builds the logits' gradient one vocabulary chunk at a time, and multiplies each into `grads`.
 
-    `index` holds each row's place in `kept`, or is None if those columns are done. The other columns are recomputed.
+    `index` (N,) gives each row's position in `saved_exp`, or is None if the caller has handled the saved columns.
+    The other columns are recomputed.
     """
-    backend, edge = backend_for(problem.hidden), kept.shape[1]
-    slabs = [*problem.slabs(edge if index is None else 0, edge), *problem.slabs(edge, len(problem.weight))]
-    if not slabs:
+    backend, num_saved = backend_for(problem.hidden), saved_exp.shape[1]
+    chunks = [
+        *problem.chunks(num_saved if index is None else 0, num_saved),
+        *problem.chunks(num_saved, len(problem.weight)),
+    ]
+    if not chunks:
         return
-    boost = _fp16_boost(rows, terms) if problem.hidden.dtype == torch.float16 else 1.0
-    blocks = [(block, terms[:, block] * boost) for block in problem.blocks()]
+    grad_scale = _fp16_grad_scale(stats, coefs) if problem.hidden.dtype == torch.float16 else 1.0
+    blocks = [(block, coefs[:, block] * grad_scale) for block in problem.blocks()]
     scratch = problem.scratch()
-    for columns in slabs:
-        finished = total = None if grads.weight is None else grads.weight[columns]
-        if finished is not None and len(blocks) > 1:
-            total = torch.empty_like(finished, dtype=torch.float32)
-        for block, block_terms in blocks:
+    for columns in chunks:
+        grad_weight = accumulator = None if grads.weight is None else grads.weight[columns]
+        if grad_weight is not None and len(blocks) > 1:
+            accumulator = torch.empty_like(grad_weight, dtype=torch.float32)
+        for block, block_coefs in blocks:
             hidden, weight, bias, labels = problem.tile(block, columns)
-            slab = corner(scratch, block, columns)
-            if index is None or columns.start >= edge:
-                shift = rows.shift[block]
-                backend.recompute_gradient(hidden, weight, bias, labels, shift, block_terms, problem.form, slab)
+            chunk = scratch_view(scratch, block, columns)
+            if index is None or columns.start >= num_saved:
+                shift = stats.shift[block]
+                backend.recompute_gradient(hidden, weight, bias, labels, shift, block_coefs, problem.transform, chunk)
             else:
-                backend.reweigh(kept[:, columns], index[block], labels, block_terms, slab)
+                backend.gradient_from_exp(saved_exp[:, columns], index[block], labels, block_coefs, chunk)
             if grads.hidden is not None:
-                product(grads.hidden[block], slab, weight, add=True, alpha=1 / boost)
-            if total is not None:
-                product(total, slab.T, hidden, add=block.start > 0, alpha=1 / boost)
+                matmul_into(grads.hidden[block], chunk, weight, add=True, alpha=1 / grad_scale)
+            if accumulator is not None:
+                matmul_into(accumulator, chunk.T, hidden, add=block.start > 0, alpha=1 / grad_scale)
             if grads.bias is not None:
-                grads.bias[columns].add_(slab.sum(0, dtype=torch.float32), alpha=1 / boost)
-        if finished is not None and total is not None and total is not finished:
-            finished.copy_(total)
+                grads.bias[columns].add_(chunk.sum(0, dtype=torch.float32), alpha=1 / grad_scale)
+        if grad_weight is not None and accumulator is not None and accumulator is not grad_weight:
+            grad_weight.copy_(accumulator)
 
 
-def _fp16_boost(rows: Rows, terms: Tensor) -> float:
-    """A power of two that lifts the logits' gradient to the top of fp16's narrow range."""
-    base, tilt, at_label = terms.abs()
-    # No E exceeds the sum of the others, and no |d| exceeds -FLOOR.
-    bound = float(torch.maximum(rows.others * (base - FLOOR * tilt), at_label).max())
+def _fp16_grad_scale(stats: RowStats, coefs: Tensor) -> float:
+    """Returns a power of two that scales the logits' gradient to the top of fp16's narrow range."""
+    exp_coef, entropy_coef, label_grad = coefs.abs()
+    # No E exceeds sum_exp, and no |d| exceeds -MIN_EXPONENT.
+    bound = float(torch.maximum(stats.sum_exp * (exp_coef - MIN_EXPONENT * entropy_coef), label_grad).max())
     return 2.0 ** min(60, math.floor(15 - math.log2(bound))) if 0 < bound < math.inf else 1.0

@@ -6,73 +6,85 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .chunks import Problem, Saved, corner, product, round_up, spans
-from .softmax import Rows, summarise
+from .chunks import Problem, Saved, matmul_into, round_up, scratch_view, spans
+from .softmax import RowStats, log_probs_and_entropy
 
 # Past this sum a row is redone with its true maximum as the shift. fp32 would hold 2**127,
 # but `hidden * gradient / sum` must stay clear of underflow too.
-_LARGEST_SUM = 2.0**64
+_MAX_SUM_EXP = 2.0**64
 
 
 def forward(problem: Problem, saved: Saved) -> tuple[Tensor, Tensor]:
-    """Fills `saved` and returns log-probs and entropy. A row's shift is its label's score, unless that overflows."""
-    backend, rows = backend_for(problem.hidden), Rows(*saved.rows)
-    saved.rows[:2] = backend.label_scores(problem.hidden, problem.weight, problem.bias, problem.labels, problem.form)
+    """Computes log-probabilities and entropy, both (N,), and fills `saved`.
+
+    A row's shift is its label's score, or its largest score if the first choice overflows.
+    """
+    backend, stats = backend_for(problem.hidden), RowStats(*saved.stats)
+    saved.stats[:2] = backend.label_scores(
+        problem.hidden, problem.weight, problem.bias, problem.labels, problem.transform
+    )
     largest = _sweep(problem, saved)
-    scores = summarise(rows, problem.form)  # queued before the host waits, on the next line
-    if all(wait() <= _LARGEST_SUM for wait in largest):
+    scores = log_probs_and_entropy(stats, problem.transform)  # queued before the host waits, on the next line
+    if all(wait() <= _MAX_SUM_EXP for wait in largest):
         return scores
-    overflowed = (~(rows.others <= _LARGEST_SUM)).nonzero()
+    overflowed = (~(stats.sum_exp <= _MAX_SUM_EXP)).nonzero()
     for part in spans(0, len(overflowed), backend.BLOCK_ROWS // 8):
-        _redo(problem, saved, overflowed[part, 0])
-    return summarise(rows, problem.form)
+        _sweep_from_max(problem, saved, overflowed[part, 0])
+    return log_probs_and_entropy(stats, problem.transform)
 
 
-def _redo(problem: Problem, saved: Saved, index: Tensor) -> None:
-    """Sweeps the rows in `index` again, shifted by their maximum."""
-    few = problem.only(index)
-    again = Saved(saved.rows[:, index], saved.kept[index], saved.pulled[index])
-    Rows(*again.rows).shift.copy_(backend_for(few.hidden).max_scores(few.hidden, few.weight, few.bias, few.form))
-    _sweep(few, again)
-    saved.rows[:, index], saved.kept[index], saved.pulled[index] = again
+def _sweep_from_max(problem: Problem, saved: Saved, index: Tensor) -> None:
+    """Sweeps the rows in `index` again with their largest score as the shift, and overwrites them in `saved`."""
+    subset = problem.select_rows(index)
+    subset_saved = Saved(saved.stats[:, index], saved.saved_exp[index], saved.exp_times_weight[index])
+    maximum = backend_for(subset.hidden).max_scores(subset.hidden, subset.weight, subset.bias, subset.transform)
+    RowStats(*subset_saved.stats).shift.copy_(maximum)
+    _sweep(subset, subset_saved)
+    saved.stats[:, index], saved.saved_exp[index], saved.exp_times_weight[index] = subset_saved
 
 
 def _sweep(problem: Problem, saved: Saved) -> list[Callable[[], float]]:
-    """Returns each block's largest sum, on its way to the host."""
-    if not saved.pulled.numel():
-        return [_sweep_block(problem, saved.rows, block, saved.kept[block]) for block in problem.blocks()]
-    # Whole rows at a time: one deep product is much faster than a product for each slab.
-    tokens, vocabulary = len(problem.hidden), len(problem.weight)
-    most = backend_for(problem.hidden).PULL_BYTES
-    fit = min(most, max(problem.budget, most // 8)) // (vocabulary * problem.hidden.element_size())
-    height = min(tokens, 1 << max(0, fit.bit_length() - 1))
-    scratch, largest = problem.hidden.new_empty(height, round_up(vocabulary)), []
-    for block in spans(0, tokens, height):
-        slab = corner(scratch, block, slice(0, vocabulary))
-        largest.append(_sweep_block(problem, saved.rows, block, slab))
-        product(saved.pulled[block], slab, problem.weight, add=False)
+    """Fills `saved` from the shifts in it. Returns, for each block, a function that waits for its largest sum_exp."""
+    if not saved.exp_times_weight.numel():
+        return [_sweep_block(problem, saved.stats, block, saved.saved_exp[block]) for block in problem.blocks()]
+    # Whole rows at a time: one product over the vocabulary is much faster than one for each chunk.
+    num_rows, vocab_size = len(problem.hidden), len(problem.weight)
+    max_bytes = backend_for(problem.hidden).EXP_SCRATCH_BYTES
+    max_rows = min(max_bytes, max(problem.budget, max_bytes // 8)) // (vocab_size * problem.hidden.element_size())
+    block_rows = min(num_rows, 1 << max(0, max_rows.bit_length() - 1))
+    scratch, largest = problem.hidden.new_empty(block_rows, round_up(vocab_size)), []
+    for block in spans(0, num_rows, block_rows):
+        chunk = scratch_view(scratch, block, slice(0, vocab_size))
+        largest.append(_sweep_block(problem, saved.stats, block, chunk))
+        matmul_into(saved.exp_times_weight[block], chunk, problem.weight, add=False)
     return largest
 
 
-def _sweep_block(problem: Problem, fields: Tensor, block: slice, slab: Tensor) -> Callable[[], float]:
-    """Fills the block's sums, and `slab` with as many columns of E as it has."""
-    backend, form, vocabulary = backend_for(problem.hidden), problem.form, len(problem.weight)
-    rows, kept = Rows(*fields[:, block]), min(slab.shape[1], vocabulary)
-    parts = [(slice(0, kept), slab[:, :kept]), (slice(kept, vocabulary), None)]
-    sums = [backend.exp_sums(*problem.tile(block, c), rows.shift, form, out) for c, out in parts if c.start < c.stop]
-    fields[2:, block] = sum(sums[1:], sums[0])
-    largest = _send_to_host(rows.others.max())
-    if kept:
-        # With the label's term inside the slab, dW needs no scatter, and so no atomics.
-        value = -rows.others if form.softcap is None else rows.others * (rows.label**2 - 1)
+def _sweep_block(problem: Problem, all_stats: Tensor, block: slice, chunk: Tensor) -> Callable[[], float]:
+    """Writes one block's sums to `all_stats` (4, N), and the first K columns of its E to `chunk` (block, K).
+
+    Returns a function that waits for the block's largest sum_exp.
+    """
+    backend, transform, vocab_size = backend_for(problem.hidden), problem.transform, len(problem.weight)
+    stats, num_saved = RowStats(*all_stats[:, block]), min(chunk.shape[1], vocab_size)
+    parts = [(slice(0, num_saved), chunk[:, :num_saved]), (slice(num_saved, vocab_size), None)]
+    sums = [
+        backend.exp_sums(*problem.tile(block, c), stats.shift, transform, out) for c, out in parts if c.start < c.stop
+    ]
+    all_stats[2:, block] = sum(sums[1:], sums[0])
+    largest = _async_item(stats.sum_exp.max())
+    if num_saved:
+        # With the label's term inside the chunk, the weight's gradient needs no scatter, and so no atomics.
+        value = -stats.sum_exp if transform.softcap is None else stats.sum_exp * (stats.label_score**2 - 1)
         labels = problem.labels[block, None]
-        column = labels.clamp(max=kept - 1)
-        slab.scatter_(1, column, value[:, None].to(slab.dtype).where(labels < kept, slab.gather(1, column)))
+        column = labels.clamp(max=num_saved - 1)
+        chunk.scatter_(1, column, value[:, None].to(chunk.dtype).where(labels < num_saved, chunk.gather(1, column)))
     return largest
 
 
-def _send_to_host(value: Tensor) -> Callable[[], float]:
-    """The result waits for `value` alone, so the host goes on while the device works on what was queued after it."""
+def _async_item(value: Tensor) -> Callable[[], float]:
+    """Starts copying the scalar `value` to the host, and returns a function that waits for it."""
+    # Unlike `item()`, the wait does not cover work that is queued later, so the device stays busy.
     if not value.is_cuda:
         return value.item
     copy = value.to("cpu", non_blocking=True)

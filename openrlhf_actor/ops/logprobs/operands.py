@@ -1,15 +1,16 @@
-"""What the operators accept."""
+"""Checks on the operators' arguments."""
 
 import torch
 from torch import Tensor
 
 from ...checks import check_tensor, check_token_ids
 
-SKIP = -100
+IGNORE_INDEX = -100
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def check_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    """Returns `value` if it is a tensor of a supported dtype and device, and on `device` if that is given."""
     tensor = check_tensor(name, value)
     if tensor.dtype not in _FLOATS:
         raise TypeError(f"{name} has dtype {tensor.dtype}; cast it to bfloat16, float16 or float32.")
@@ -21,7 +22,7 @@ def check_floats(name: str, value: object, device: torch.device | None = None) -
 
 
 def check_labels(labels: object, name: str, rows: Tensor) -> Tensor:
-    """Flat int64 labels, one for each row of the tensor called `name`."""
+    """Checks for one label per row of `rows`, which errors call `name`. Returns them as int64 (N,)."""
     ids = check_token_ids("labels", labels)
     if rows.ndim == 0 or ids.shape != rows.shape[:-1]:
         raise ValueError(
@@ -33,13 +34,15 @@ def check_labels(labels: object, name: str, rows: Tensor) -> Tensor:
     return ids.reshape(-1).long().contiguous()
 
 
-def moved(labels: Tensor, device: torch.device) -> Tensor:
-    """Does not wait for the device. The copy is not pinned, so the caller may overwrite `labels` at once."""
+def to_device(labels: Tensor, device: torch.device) -> Tensor:
+    """Copies `labels` to `device` without waiting for it."""
+    # The clone is not pinned, so the caller may overwrite `labels` at once.
     return labels if labels.device == device else labels.clone().to(device, non_blocking=True)
 
 
 def check_gathered(name: str, tensor: Tensor) -> None:
-    """A kernel launched on a sharded parameter would read memory that is not there."""
+    """Raises if `tensor` is a parameter that ZeRO-3 or FSDP has sharded and not gathered."""
+    # A kernel launched on it would read memory that is not there.
     partitioned = hasattr(tensor, "ds_id") and tensor.numel() == 0
     if partitioned or hasattr(tensor, "device_mesh") or (tensor.numel() and not tensor.untyped_storage().nbytes()):
         raise ValueError(
@@ -48,28 +51,28 @@ def check_gathered(name: str, tensor: Tensor) -> None:
         )
 
 
-def check_range(labels: Tensor, vocabulary: int) -> bool:
-    """Raises on a label outside the vocabulary; says whether any is skipped. Waits for the labels' device."""
+def check_range(labels: Tensor, vocab_size: int) -> bool:
+    """Raises on a label outside the vocabulary, and returns whether any is -100. Waits for the labels' device."""
     if not labels.numel():
         return False
     low, high = torch.stack(labels.aminmax()).tolist()
-    if low < 0 or high >= vocabulary:
-        bad = labels[(labels != SKIP) & ((labels < 0) | (labels >= vocabulary))]
+    if low < 0 or high >= vocab_size:
+        bad = labels[(labels != IGNORE_INDEX) & ((labels < 0) | (labels >= vocab_size))]
         if bad.numel():
             raise ValueError(
-                f"labels holds {int(bad[0])}, outside the vocabulary of {vocabulary}; "
-                f"use ids from 0 to {vocabulary - 1}, or {SKIP} to skip a row."
+                f"labels holds {int(bad[0])}, outside the vocabulary of {vocab_size}; "
+                f"use ids from 0 to {vocab_size - 1}, or {IGNORE_INDEX} to skip a row."
             )
     return low < 0
 
 
 @torch.library.custom_op("openrlhf_actor::in_range", mutates_args=())
-def in_range(labels: Tensor, vocabulary: int) -> Tensor:
-    """`check_range` as a node of a compiled graph."""
-    check_range(labels, vocabulary)
+def in_range(labels: Tensor, vocab_size: int) -> Tensor:
+    """Runs `check_range` as a node of a compiled graph, and returns a copy of `labels`."""
+    check_range(labels, vocab_size)
     return labels.clone()
 
 
 @in_range.register_fake
-def _(labels: Tensor, vocabulary: int) -> Tensor:
+def _(labels: Tensor, vocab_size: int) -> Tensor:
     return torch.empty_like(labels)

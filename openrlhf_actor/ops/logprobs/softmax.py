@@ -1,6 +1,6 @@
 """The per-row algebra that both operators share; docs/head.md derives it.
 
-Kernels see a row as scores `z`, a `shift`, and `d = gain * (z - shift)`, the tempered logits in bits.
+Kernels see a row as scores `z`, a `shift`, and `d = scale_log2 * (z - shift)`, the shifted logits in base 2.
 They sum `E = 2**d` and `E * d` over every token but the label, so that `1 - p` keeps its digits.
 """
 
@@ -13,75 +13,95 @@ import torch
 from torch import Tensor
 
 LN2 = math.log(2)
-# 2**FLOOR is 0 in fp32. Raising d to it turns 0 * -inf into 0.
-FLOOR = -256.0
+# 2**MIN_EXPONENT is 0 in fp32, so clamping d to it leaves E unchanged and turns 0 * -inf into 0.
+MIN_EXPONENT = -256.0
 
 
 class LogProbs(NamedTuple):
-    """fp32 tensors shaped like the labels. `entropy` is None unless it was asked for."""
+    """The result of both operators.
+
+    Attributes:
+        log_probs: each label's log-probability, fp32, shaped like the labels.
+        entropy: each row's entropy in nats, of the same dtype and shape. None unless it was asked for.
+    """
 
     log_probs: Tensor
     entropy: Tensor | None
 
 
-def shaped(scores: Sequence[Tensor], shape: torch.Size, with_entropy: bool) -> LogProbs:
+def as_log_probs(scores: Sequence[Tensor], shape: torch.Size, with_entropy: bool) -> LogProbs:
+    """Reshapes flat log-probabilities and entropy, each (N,), to the labels' `shape`."""
     return LogProbs(scores[0].reshape(shape), scores[1].reshape(shape) if with_entropy else None)
 
 
 @dataclass(frozen=True)
-class Form:
-    """The map from a raw logit `y` to a score: `z = y`, or `z = tanh(squash * y)` under a softcap."""
+class LogitTransform:
+    """Maps a raw logit `y` to the softmax's input, `softcap * tanh(scale * y / softcap) / temperature`.
 
-    temperature: float
+    Kernels apply it in two steps. The score is `z = tanh(tanh_scale * y)`, or `z = y` without a softcap.
+    `scale_log2 * z` is then the softmax's input in base 2.
+
+    Args:
+        scale: multiplies the raw logit.
+        softcap: the bound on the scaled logit's magnitude, or None for no bound.
+        temperature: divides the result.
+    """
+
     scale: float = 1.0
     softcap: float | None = None
+    temperature: float = 1.0
 
     @property
-    def squash(self) -> float | None:
+    def tanh_scale(self) -> float | None:
+        """The factor from a raw logit to the argument of tanh; None without a softcap."""
         return None if self.softcap is None else self.scale / self.softcap
 
     @property
-    def gain(self) -> float:
+    def scale_log2(self) -> float:
+        """The factor from a score to the softmax's input in base 2."""
         return (self.softcap or self.scale) / self.temperature / LN2
 
-    def slope(self, z: Tensor) -> Tensor | float:
-        """The derivative of the tempered logit, in nats, by the raw logit."""
+    def derivative(self, z: Tensor) -> Tensor | float:
+        """Returns the derivative of the softmax's input with respect to the raw logit, at scores `z`."""
         linear = self.scale / self.temperature
         return linear if self.softcap is None else linear * (1 - z * z)
 
 
-class Rows(NamedTuple):
-    """What a pass over the vocabulary leaves of each row, as fp32 (N,)."""
+class RowStats(NamedTuple):
+    """The softmax statistics of each row, each fp32 (N,)."""
 
-    label: Tensor  # the label's z
-    shift: Tensor
-    others: Tensor  # sum of E
-    moment: Tensor  # sum of E * d
-
-
-def _moments(rows: Rows, form: Form) -> tuple[Tensor, Tensor, Tensor]:
-    """The label's shifted logit, the partition sum and the mean shifted logit, in nats."""
-    label = (rows.label - rows.shift) * (form.gain * LN2)
-    own = label.exp()
-    total = rows.others + own
-    return label, total, (rows.moment * LN2 + own * label.clamp(min=FLOOR)) / total
+    label_score: Tensor  # the label's z
+    shift: Tensor  # what is subtracted from every z
+    sum_exp: Tensor  # sum of E, without the label's
+    sum_exp_d: Tensor  # sum of E * d, without the label's
 
 
-def summarise(rows: Rows, form: Form) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and entropy."""
-    label, _, mean = _moments(rows, form)
-    log_total = (rows.others + label.expm1()).log1p()
-    return (label - log_total).clamp(max=0), (log_total - mean).clamp(min=0)
+def _softmax_moments(stats: RowStats, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the label's shifted logit, the sum of E with the label's, and the mean shifted logit, in nats."""
+    shifted_label = (stats.label_score - stats.shift) * (transform.scale_log2 * LN2)
+    label_exp = shifted_label.exp()
+    total = stats.sum_exp + label_exp
+    return shifted_label, total, (stats.sum_exp_d * LN2 + label_exp * shifted_label.clamp(min=MIN_EXPONENT)) / total
 
 
-def gradient_terms(rows: Rows, form: Form, upstream: Tensor) -> Tensor:
-    """Rows (base, tilt, at_label) of a (3, N) tensor, from the gradients of `summarise`, stacked as (2, N).
+def log_probs_and_entropy(stats: RowStats, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+    """Computes each row's log-probability and entropy, both (N,), from its statistics."""
+    shifted_label, _, mean = _softmax_moments(stats, transform)
+    log_total = (stats.sum_exp + shifted_label.expm1()).log1p()
+    return (shifted_label - log_total).clamp(max=0), (log_total - mean).clamp(min=0)
 
-    A raw logit's gradient is `E * (base + tilt * d)`, times `1 - z**2` under a softcap; the label's is `at_label`.
+
+def gradient_coefs(stats: RowStats, transform: LogitTransform, grad_outputs: Tensor) -> Tensor:
+    """Computes the per-row coefficients of the raw logits' gradient.
+
+    `grad_outputs` is (2, N): grad_log_probs and grad_entropy. The result is (3, N): exp_coef, entropy_coef, label_grad.
+    The label's gradient is `label_grad`. Any other token's is `E * (exp_coef + entropy_coef * d)`, times `1 - z**2`
+    under a softcap.
     """
-    label, total, mean = _moments(rows, form)
-    by_log_prob, by_entropy = upstream / total
-    linear = form.scale / form.temperature
-    at_label = by_log_prob * rows.others - by_entropy * label.exp() * (label.clamp(min=FLOOR) - mean)
-    base = (by_entropy * mean - by_log_prob) * linear
-    return torch.stack([base, by_entropy * (-LN2 * linear), at_label * form.slope(rows.label)])
+    shifted_label, total, mean = _softmax_moments(stats, transform)
+    grad_log_probs, grad_entropy = grad_outputs / total  # E / total is a probability
+    linear = transform.scale / transform.temperature
+    centered_label = shifted_label.clamp(min=MIN_EXPONENT) - mean
+    label_grad = grad_log_probs * stats.sum_exp - grad_entropy * shifted_label.exp() * centered_label
+    exp_coef = (grad_entropy * mean - grad_log_probs) * linear
+    return torch.stack([exp_coef, grad_entropy * (-LN2 * linear), label_grad * transform.derivative(stats.label_score)])

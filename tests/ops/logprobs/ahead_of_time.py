@@ -30,6 +30,6 @@ def compiling_for(capability):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton_utils, "run", compile_only),
-        mock.patch.object(tiling, "describe", lambda device: tiling.Gpu(capability, 100, SHARED_BYTES[capability])),
+        mock.patch.object(tiling, "gpu_info", lambda device: tiling.Gpu(capability, 100, SHARED_BYTES[capability])),
     ):
         yield compiled

@@ -17,9 +17,9 @@ def poisoned_scratch(monkeypatch):
 
 
 @pytest.fixture
-def small_slabs(monkeypatch, device):
-    """Several blocks and slabs at sizes that the interpreter can afford."""
+def small_chunks(monkeypatch, device):
+    """Several blocks and chunks at sizes that the interpreter can afford."""
     backend = backend_for(torch.empty(0, device=device))
     monkeypatch.setattr(backend, "BLOCK_ROWS", 256)
-    monkeypatch.setattr(backend, "SLAB_COLUMNS", 256)
-    monkeypatch.setattr(backend, "PULL_BYTES", 700_000)
+    monkeypatch.setattr(backend, "CHUNK_COLUMNS", 256)
+    monkeypatch.setattr(backend, "EXP_SCRATCH_BYTES", 700_000)

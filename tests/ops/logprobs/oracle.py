@@ -26,24 +26,36 @@ def relative_error(got, want):
 
 
 def draw(rows, width, vocabulary, dtype, device, spread=4.0):
-    """Logits of standard deviation `spread`, with labels drawn uniformly."""
+    """Draws hidden, weight and uniform labels, for logits of standard deviation `spread`."""
     hidden = torch.randn(rows, width, device=device).to(dtype)
     weight = (torch.randn(vocabulary, width, device=device) * spread / width**0.5).to(dtype)
     return hidden, weight, torch.randint(vocabulary, (rows,), device=device)
 
 
-def check(hidden, weight, labels, bias=None, *, trained=True, tilted=False, idle=0, budget=4 << 30, nats=NATS, **form):
-    """Values and gradients against float64. `tilted` puts the entropy in the loss; `idle` is the share left out."""
+def check(
+    hidden,
+    weight,
+    labels,
+    bias=None,
+    *,
+    trained=True,
+    entropy_in_loss=False,
+    inactive=0,
+    budget=4 << 30,
+    nats=NATS,
+    **options,
+):
+    """Compares values and gradients with float64. `inactive` is the share of rows left out of the loss."""
     inputs = [hidden, weight] + ([] if bias is None else [bias])
     ours = [t.detach().requires_grad_(trained or t is hidden) for t in inputs] + [None]
     exact = [t.detach().double().requires_grad_(trained or t is hidden) for t in inputs] + [None]
-    got = linear_logprobs(*ours[:2], labels, bias=ours[2], return_entropy=True, max_saved_bytes=budget, **form)
-    want = linear(*exact[:2], labels, exact[2], **form)
-    upstream = torch.randn(2, *labels.shape, device=labels.device)
-    if idle:
-        upstream *= torch.rand_like(upstream) >= idle ** (0.5 if tilted else 1)
+    got = linear_logprobs(*ours[:2], labels, bias=ours[2], return_entropy=True, max_saved_bytes=budget, **options)
+    want = linear(*exact[:2], labels, exact[2], **options)
+    grad_outputs = torch.randn(2, *labels.shape, device=labels.device)
+    if inactive:
+        grad_outputs *= torch.rand_like(grad_outputs) >= inactive ** (0.5 if entropy_in_loss else 1)
     for pair in got, want:
-        (pair[0] * upstream[0] + (pair[1] * upstream[1] if tilted else 0)).sum().backward()
+        (pair[0] * grad_outputs[0] + (pair[1] * grad_outputs[1] if entropy_in_loss else 0)).sum().backward()
     for value, reference in zip(got, want, strict=True):
         assert value.dtype == torch.float32
         torch.testing.assert_close(value.double(), reference, atol=nats, rtol=0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from openrlhf_actor.ops.logprobs.softmax import Form
+from openrlhf_actor.ops.logprobs import LogitTransform
 
 pytest.importorskip("triton")
 from openrlhf_actor.ops.attention.kernels import sum_rows
@@ -12,22 +12,22 @@ from openrlhf_actor.ops.logprobs.kernels import launch
 from .ahead_of_time import SHARED_BYTES, compiling_for
 
 
-def launch_everything(rows, dtype, form, biased, columns=1000):
+def launch_everything(rows, dtype, transform, biased, columns=1000):
     hidden, weight = torch.zeros(rows, 1536, dtype=dtype), torch.zeros(columns, 1536, dtype=dtype)
     bias = torch.zeros(columns, dtype=dtype) if biased else None
-    labels, shift, terms = torch.zeros(rows, dtype=torch.long), torch.zeros(4, rows)[1], torch.zeros(3, rows)
-    slab = torch.zeros(rows, -(-columns // 256) * 256, dtype=dtype)[:, :columns]
-    launch.label_scores(hidden, weight, bias, labels, form)
-    launch.max_scores(hidden, weight, bias, form)
-    launch.exp_sums(hidden, weight, bias, labels, shift, form, None)
-    launch.exp_sums(hidden, weight, bias, labels, shift, form, slab)
-    launch.recompute_gradient(hidden, weight, bias, labels, shift, terms, form, slab)
-    launch.reweigh(slab, labels, labels, terms, slab)
+    labels, shift, coefs = torch.zeros(rows, dtype=torch.long), torch.zeros(4, rows)[1], torch.zeros(3, rows)
+    chunk = torch.zeros(rows, -(-columns // 256) * 256, dtype=dtype)[:, :columns]
+    launch.label_scores(hidden, weight, bias, labels, transform)
+    launch.max_scores(hidden, weight, bias, transform)
+    launch.exp_sums(hidden, weight, bias, labels, shift, transform, None)
+    launch.exp_sums(hidden, weight, bias, labels, shift, transform, chunk)
+    launch.recompute_gradient(hidden, weight, bias, labels, shift, coefs, transform, chunk)
+    launch.gradient_from_exp(chunk, labels, labels, coefs, chunk)
     launch.scale_rows(hidden, shift, dtype)
     sum_rows(hidden, labels, labels, hidden)
     logits = torch.zeros(2, rows, 1001, dtype=dtype)
-    launch.logit_sums(logits, labels, form)
-    launch.logit_gradient(logits, labels, shift, terms, form, logits)
+    launch.logit_sums(logits, labels, transform)
+    launch.logit_gradient(logits, labels, shift, coefs, transform, logits)
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -43,7 +43,7 @@ def launch_everything(rows, dtype, form, biased, columns=1000):
 )
 def test_kernels_fit_shared_memory(capability, dtype, softcap, biased):
     with compiling_for(capability) as compiled:
-        launch_everything(300, dtype, Form(1.0, 1.0, softcap), biased)
+        launch_everything(300, dtype, LogitTransform(softcap=softcap), biased)
     assert len(compiled) == 10
     for kernel in compiled:
         assert kernel.asm["cubin"]
@@ -51,8 +51,8 @@ def test_kernels_fit_shared_memory(capability, dtype, softcap, biased):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_token_count_slab_width_and_temperature_compile_nothing_new(capability):
+def test_token_count_chunk_width_and_temperature_compile_nothing_new(capability):
     with compiling_for(capability) as compiled:
         for rows, columns, temperature in (300, 1000, 1.0), (1, 256, 0.7), (16, 1, 2.0), (37, 513, 1.0):
-            launch_everything(rows, torch.bfloat16, Form(temperature), False, columns)
+            launch_everything(rows, torch.bfloat16, LogitTransform(temperature=temperature), False, columns)
     assert len({kernel.hash for kernel in compiled}) == 10

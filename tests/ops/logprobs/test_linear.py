@@ -12,44 +12,52 @@ DTYPES = pytest.mark.parametrize("dtype", list(RELATIVE), ids=str)
 PLANS = pytest.mark.parametrize(
     "plan",
     [{}, {"budget": 300 * 512 * 2}, {"budget": 0}, {"trained": False}, {"trained": False, "budget": 0}],
-    ids=["kept", "part-kept", "recomputed", "frozen", "frozen-recomputed"],
+    ids=["saved", "part-saved", "recomputed", "frozen", "frozen-recomputed"],
 )
-TILTED = pytest.mark.parametrize("tilted", [False, True], ids=["logged-entropy", "entropy-loss"])
+ENTROPY_IN_LOSS = pytest.mark.parametrize("entropy_in_loss", [False, True], ids=["logged-entropy", "entropy-loss"])
 
 
 @DTYPES
 @PLANS
-@TILTED
+@ENTROPY_IN_LOSS
 @pytest.mark.parametrize("capped", [False, True], ids=["plain", "bias-scale-cap"])
-def test_every_plan_matches_float64(dtype, plan, tilted, capped, device, small_slabs):
+def test_every_plan_matches_float64(dtype, plan, entropy_in_loss, capped, device, small_chunks):
     hidden, weight, labels = draw(300, 40, 601, dtype, device)
-    form = {"bias": torch.randn(601, device=device).to(dtype), "logit_scale": 1.5, "softcap": 9.0} if capped else {}
-    check(hidden, weight, labels, temperature=0.7, tilted=tilted, **plan, **form)
+    options = {"bias": torch.randn(601, device=device).to(dtype), "logit_scale": 1.5, "softcap": 9.0} if capped else {}
+    check(hidden, weight, labels, temperature=0.7, entropy_in_loss=entropy_in_loss, **plan, **options)
 
 
 @DTYPES
 @PLANS
-@TILTED
+@ENTROPY_IN_LOSS
 @pytest.mark.parametrize("capped", [False, True], ids=["plain", "bias-cap"])
-def test_rows_outside_the_loss_are_skipped_exactly(dtype, plan, tilted, capped, device, small_slabs, monkeypatch):
+def test_rows_outside_the_loss_are_skipped_exactly(
+    dtype, plan, entropy_in_loss, capped, device, small_chunks, monkeypatch
+):
     hidden, weight, labels = draw(300, 40, 601, dtype, device)
-    form = {"bias": torch.randn(601, device=device).to(dtype), "softcap": 9.0} if capped else {}
-    sizes, product = set(), backward.product
-    monkeypatch.setattr(backward, "product", lambda *args, **kw: (sizes.update(args[1].shape), product(*args, **kw)))
-    check(hidden, weight, labels, tilted=tilted, idle=0.5, **plan, **form)
-    assert sum(sizes - {256, 601 - 512}) < 200  # what is left beside the slabs' widths is the number of rows
+    options = {"bias": torch.randn(601, device=device).to(dtype), "softcap": 9.0} if capped else {}
+    sizes, matmul_into = set(), backward.matmul_into
+    monkeypatch.setattr(
+        backward, "matmul_into", lambda *args, **kw: (sizes.update(args[1].shape), matmul_into(*args, **kw))
+    )
+    check(hidden, weight, labels, entropy_in_loss=entropy_in_loss, inactive=0.5, **plan, **options)
+    assert sum(sizes - {256, 601 - 512}) < 200  # what is left beside the chunks' widths is the number of rows
 
 
 @PLANS
 def test_a_loss_of_zero_weight_gives_zero_gradients(plan, device):
-    check(*draw(70, 40, 300, torch.bfloat16, device), idle=1, **plan)
+    check(*draw(70, 40, 300, torch.bfloat16, device), inactive=1, **plan)
 
 
 @settings(max_examples=12)
 @given(st.integers(1, 140), st.sampled_from([1, 13, 72]), st.integers(2, 530), st.booleans(), st.booleans())
-def test_any_size(device, rows, width, vocabulary, trained, tilted):
+def test_any_size(device, rows, width, vocabulary, trained, entropy_in_loss):
     torch.manual_seed(rows)
-    check(*draw(rows, width, vocabulary, torch.float32, device, spread=2), trained=trained, tilted=tilted)
+    check(
+        *draw(rows, width, vocabulary, torch.float32, device, spread=2),
+        trained=trained,
+        entropy_in_loss=entropy_in_loss,
+    )
 
 
 @DTYPES
@@ -67,31 +75,38 @@ def test_any_strides(dtype, view, device):
 
 @DTYPES
 @PLANS
-@TILTED
-def test_labels_200_nats_under_the_maximum(dtype, plan, tilted, device, small_slabs):
+@ENTROPY_IN_LOSS
+def test_labels_200_nats_under_the_maximum(dtype, plan, entropy_in_loss, device, small_chunks):
     hidden, weight, labels = draw(300, 40, 601, dtype, device)
     hidden[:, 0], weight[:, 0] = 1, 0
     weight[[5, 590, 300], 0] = torch.tensor([-200.0, -70.0, -40.0], device=device, dtype=dtype)
     labels[::3], labels[1::7], labels[2::11] = 5, 590, 300
-    assert check(hidden, weight, labels, tilted=tilted, **plan).log_probs.min() < -200
+    assert check(hidden, weight, labels, entropy_in_loss=entropy_in_loss, **plan).log_probs.min() < -200
 
 
-@TILTED
+@ENTROPY_IN_LOSS
 @pytest.mark.parametrize("trained", [False, True])
-def test_all_logits_very_negative(tilted, trained, device):
+def test_all_logits_very_negative(entropy_in_loss, trained, device):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
-    check(hidden, weight, labels, torch.full((300,), -150.0, device=device), tilted=tilted, trained=trained)
+    check(
+        hidden,
+        weight,
+        labels,
+        torch.full((300,), -150.0, device=device),
+        entropy_in_loss=entropy_in_loss,
+        trained=trained,
+    )
 
 
 @DTYPES
 @pytest.mark.parametrize("trained", [False, True])
 def test_temperature_of_one_twentieth(dtype, trained, device):
-    check(*draw(70, 40, 300, dtype, device, spread=2), temperature=0.05, tilted=True, trained=trained)
+    check(*draw(70, 40, 300, dtype, device, spread=2), temperature=0.05, entropy_in_loss=True, trained=trained)
 
 
 @PLANS
-@TILTED
-def test_near_certainty_keeps_its_digits(plan, tilted, device):
+@ENTROPY_IN_LOSS
+def test_near_certainty_keeps_its_digits(plan, entropy_in_loss, device):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device, spread=1)
     bias = torch.zeros(300, device=device)
     bias[7], labels[:] = 32, 7
@@ -104,22 +119,22 @@ def test_near_certainty_keeps_its_digits(plan, tilted, device):
     assert want[0].min() > -1e-8
     for ours, reference in zip(got, want, strict=True):
         torch.testing.assert_close(ours.double(), reference, rtol=1e-3, atol=0)
-    got[tilted].sum().backward()
-    want[tilted].sum().backward()
+    got[entropy_in_loss].sum().backward()
+    want[entropy_in_loss].sum().backward()
     assert relative_error(hidden.grad, exact.grad) < 1e-3
 
 
-@TILTED
-def test_bias_of_minus_infinity_bans_a_token(tilted, device):
+@ENTROPY_IN_LOSS
+def test_bias_of_minus_infinity_bans_a_token(entropy_in_loss, device):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
     bias = torch.zeros(300, device=device)
     bias[200:] = -torch.inf
-    check(hidden, weight, labels % 200, bias, tilted=tilted)
+    check(hidden, weight, labels % 200, bias, entropy_in_loss=entropy_in_loss)
     assert linear_logprobs(hidden, weight, labels, bias=bias).log_probs[labels >= 200].isneginf().all()
 
 
 def test_a_wide_softcap_is_as_exact_as_none(device):
-    check(*draw(70, 40, 300, torch.float32, device), softcap=1e4, tilted=True)
+    check(*draw(70, 40, 300, torch.float32, device), softcap=1e4, entropy_in_loss=True)
 
 
 @pytest.mark.parametrize("size", [1e-3, 2.0**10])
@@ -134,7 +149,7 @@ def test_fp16_gradients_survive_any_loss_scale(size, device):
 def test_skipped_rows_give_zero_even_if_they_hold_nan(device):
     hidden, weight, labels = draw(24, 40, 300, torch.float32, device)
     labels[::3] = -100
-    check(hidden.view(2, 12, 40), weight, labels.view(2, 12), tilted=True)
+    check(hidden.view(2, 12, 40), weight, labels.view(2, 12), entropy_in_loss=True)
     hidden[::3] = torch.nan
     got = linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(), labels, return_entropy=True)
     sum(got).sum().backward()
@@ -166,13 +181,13 @@ def test_a_vocabulary_of_one(device):
 
 
 @PLANS
-@TILTED
-def test_backward_twice_gives_the_same_bits_and_edits_nothing(plan, tilted, device, small_slabs):
+@ENTROPY_IN_LOSS
+def test_backward_twice_gives_the_same_bits_and_edits_nothing(plan, entropy_in_loss, device, small_chunks):
     hidden, weight, labels = draw(300, 40, 601, torch.bfloat16, device)
     before = hidden.clone(), weight.clone(), labels.clone()
     leaves = [hidden.requires_grad_()] + ([weight.requires_grad_()] if plan.get("trained", True) else [])
     options = {"temperature": 0.7, "return_entropy": True, "max_saved_bytes": plan.get("budget", 1 << 30)}
-    loss = linear_logprobs(hidden, weight, labels, **options)[tilted].sum()
+    loss = linear_logprobs(hidden, weight, labels, **options)[entropy_in_loss].sum()
     first = torch.autograd.grad(loss, leaves, retain_graph=True)
     assert all(map(torch.equal, first, torch.autograd.grad(loss, leaves)))
     assert all(map(torch.equal, before, (hidden, weight, labels)))
@@ -237,8 +252,8 @@ def test_logged_entropy_costs_nothing_in_backward(trained, products, device, mon
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
     got = linear_logprobs(hidden.requires_grad_(), weight.requires_grad_(trained), labels, return_entropy=True)
     calls = []
-    monkeypatch.setattr(backward, "product", lambda *args, **kwargs: calls.append(args))
-    monkeypatch.setattr(backward, "_by_slab", None)
+    monkeypatch.setattr(backward, "matmul_into", lambda *args, **kwargs: calls.append(args))
+    monkeypatch.setattr(backward, "_backward_by_chunk", None)
     torch.stack(got)[0].sum().backward()
     assert len(calls) == products
 

@@ -6,14 +6,14 @@ from openrlhf_actor import logprobs_from_logits
 from .oracle import NATS, RELATIVE, from_logits, relative_error
 
 
-def check(logits, labels, temperature=1.0, tilted=True):
+def check(logits, labels, temperature=1.0, entropy_in_loss=True):
     before = logits.clone()
     ours, exact = logits.detach().requires_grad_(), logits.double().requires_grad_()
     got = logprobs_from_logits(ours, labels, temperature=temperature, return_entropy=True)
     want = from_logits(exact, labels, temperature)
-    upstream = torch.randn(2, *labels.shape, device=labels.device)
+    grad_outputs = torch.randn(2, *labels.shape, device=labels.device)
     for pair in got, want:
-        (pair[0] * upstream[0] + (pair[1] * upstream[1] if tilted else 0)).sum().backward()
+        (pair[0] * grad_outputs[0] + (pair[1] * grad_outputs[1] if entropy_in_loss else 0)).sum().backward()
     torch.testing.assert_close(torch.stack(got).double(), torch.stack(want), atol=NATS, rtol=0)
     assert relative_error(ours.grad, exact.grad) < RELATIVE[logits.dtype]
     torch.testing.assert_close(logits, before, rtol=0, atol=0, equal_nan=True)
@@ -21,10 +21,10 @@ def check(logits, labels, temperature=1.0, tilted=True):
 
 @pytest.mark.parametrize("dtype", list(RELATIVE), ids=str)
 @pytest.mark.parametrize("vocabulary", [37, 8200])
-@pytest.mark.parametrize(("temperature", "tilted"), [(1.0, False), (0.7, True), (0.05, True)])
-def test_matches_float64(dtype, vocabulary, temperature, tilted, device):
+@pytest.mark.parametrize(("temperature", "entropy_in_loss"), [(1.0, False), (0.7, True), (0.05, True)])
+def test_matches_float64(dtype, vocabulary, temperature, entropy_in_loss, device):
     logits = (2 * torch.randn(2, 7, vocabulary, device=device) - 100).to(dtype)[:, :-1]
-    check(logits, torch.randint(vocabulary, (2, 6), device=device), temperature, tilted)
+    check(logits, torch.randint(vocabulary, (2, 6), device=device), temperature, entropy_in_loss)
 
 
 @pytest.mark.parametrize("shape", [(), (3,), (2, 1, 3)])

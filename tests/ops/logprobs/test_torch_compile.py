@@ -21,7 +21,7 @@ def test_one_full_graph_serves_every_token_count(loss, trained, device):
     torch.compiler.reset()
     backend = "inductor" if trained and loss is fused else "aot_eager"
     compiled = torch.compile(loss, backend=backend, fullgraph=True, dynamic=True)
-    for rows in 20, 33, 90, 150:  # from everything kept to nothing
+    for rows in 20, 33, 90, 150:  # from everything saved to nothing
         hidden, weight, labels = draw(rows, 40, 600, torch.float32, device)
         labels[3] = -100
         leaves = [hidden.requires_grad_()] + ([weight.requires_grad_()] if trained else [])

@@ -1,1 +1,1 @@
-"""Triton kernels. `twins.py`, one folder up, says in PyTorch what each computes."""
+"""Triton kernels. `reference.py`, one folder up, says in PyTorch what each computes."""

@@ -1,4 +1,4 @@
-"""Launches the kernels, behind the same functions as `twins.py`."""
+"""Launches the Triton kernels. `reference.py` has the same functions and constants, and documents them."""
 
 from typing import Any
 
@@ -9,32 +9,35 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import triton_utils
 from ...triton_utils import with_unit_stride
-from ..softmax import Form
-from . import products, streams, tiling
+from ..softmax import LogitTransform
+from . import matmul, streaming, tiling
 
 BLOCK_ROWS = 16384
-SLAB_COLUMNS = 8192
-PULL_BYTES = 5 << 28  # 4,096 rows of the largest common vocabularies
-_STREAM = 4096  # elements that one block of a streaming kernel holds
+CHUNK_COLUMNS = 8192
+EXP_SCRATCH_BYTES = 5 << 28  # 4,096 rows of the largest common vocabularies
+_STREAM_BLOCK = 4096  # elements that one block of a streaming kernel holds
 
 
 def _aligned(matrix: Tensor) -> bool:
+    """Returns whether the rows of `matrix` start on 16 bytes and do not overlap, as TMA needs."""
     row_bytes = matrix.stride(0) * matrix.element_size()
     return matrix.data_ptr() % 16 == 0 and row_bytes % 16 == 0 and matrix.stride(0) >= matrix.shape[1]
 
 
-def label_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, form: Form) -> Tensor:
-    tiling.describe(hidden.device)
+def label_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
+) -> Tensor:
+    tiling.gpu_info(hidden.device)
     hidden, weight, bias = (
         with_unit_stride(hidden),
         with_unit_stride(weight),
         None if bias is None else with_unit_stride(bias),
     )
-    rows, width = hidden.shape
+    rows, hidden_size = hidden.shape
     out = hidden.new_empty(rows, dtype=torch.float32)
-    args = hidden, weight, bias, labels, out, rows, hidden.stride(0), weight.stride(0), form.squash
-    depth = 32 if hidden.dtype == torch.float32 else 64
-    triton_utils.run(products.label_scores, (cdiv(rows, 64),), hidden, *args, H=width, BM=64, BK=depth)
+    args = hidden, weight, bias, labels, out, rows, hidden.stride(0), weight.stride(0), transform.tanh_scale
+    block_k = 32 if hidden.dtype == torch.float32 else 64
+    triton_utils.run(matmul.label_scores, (cdiv(rows, 64),), hidden, *args, H=hidden_size, BM=64, BK=block_k)
     return out
 
 
@@ -43,67 +46,73 @@ def _sweep(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    form: Form,
+    transform: LogitTransform,
     labels: Tensor | None = None,
     shift: Tensor | None = None,
-    terms: Tensor | None = None,
+    coefs: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns each column tile's reductions, (tiles, fields, N)."""
+    """Launches `matmul.sweep` in `mode`. Returns each column tile's reductions, (tiles, fields, N)."""
     hidden, weight, bias = (
         with_unit_stride(hidden),
         with_unit_stride(weight),
         None if bias is None else with_unit_stride(bias),
     )
-    (rows, width), columns = hidden.shape, len(weight)
-    gpu = tiling.describe(hidden.device)
-    tile = tiling.choose(gpu, hidden.dtype, _aligned(hidden) and _aligned(weight), form.softcap is not None)
-    fields = {products.MAXIMUM.value: 1, products.SUMS.value: 2, products.GRADIENT.value: 0}[mode.value]
-    partial = hidden.new_empty(cdiv(columns, tile.columns), fields, rows, dtype=torch.float32)
+    (rows, hidden_size), columns = hidden.shape, len(weight)
+    gpu = tiling.gpu_info(hidden.device)
+    tile = tiling.choose_tiling(gpu, hidden.dtype, _aligned(hidden) and _aligned(weight), transform.softcap is not None)
+    fields = {matmul.MAXIMUM.value: 1, matmul.SUMS.value: 2, matmul.GRADIENT.value: 0}[mode.value]
+    partial = hidden.new_empty(cdiv(columns, tile.block_n), fields, rows, dtype=torch.float32)
 
     def operand(matrix: Tensor | None, *block: int) -> Any:
         return TensorDescriptor.from_tensor(matrix, list(block)) if tile.tma and matrix is not None else matrix
 
     triton_utils.run(
-        products.sweep,
-        (min(cdiv(rows, tile.rows) * len(partial), gpu.processors * tile.resident),),
+        matmul.sweep,
+        (min(cdiv(rows, tile.block_m) * len(partial), gpu.num_sms * tile.blocks_per_sm),),
         hidden,
-        operand(hidden, tile.rows, tile.depth),
-        operand(weight, tile.columns, tile.depth),
+        operand(hidden, tile.block_m, tile.block_k),
+        operand(weight, tile.block_n, tile.block_k),
         bias,
         labels,
         shift,
-        terms,
+        coefs,
         partial if fields else None,
-        operand(out, tile.rows, tile.columns),
+        operand(out, tile.block_m, tile.block_n),
         rows,
         columns,
         hidden.stride(0),
         weight.stride(0),
         0 if out is None else out.stride(0),
-        form.gain,
-        form.squash,
-        H=width,
+        transform.scale_log2,
+        transform.tanh_scale,
+        H=hidden_size,
         MODE=mode.value,
         TMA=tile.tma,
-        BM=tile.rows,
-        BN=tile.columns,
-        BK=tile.depth,
-        GROUP=tiling.group(tile, width * hidden.element_size()),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        BM=tile.block_m,
+        BN=tile.block_n,
+        BK=tile.block_k,
+        GROUP=tiling.group_size(tile, hidden_size * hidden.element_size()),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
     )
     return partial
 
 
-def max_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> Tensor:
-    return _sweep(products.MAXIMUM, hidden, weight, bias, form).amax((0, 1))
+def max_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
+    return _sweep(matmul.MAXIMUM, hidden, weight, bias, transform).amax((0, 1))
 
 
 def exp_sums(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shift: Tensor, form: Form, out: Tensor | None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shift: Tensor,
+    transform: LogitTransform,
+    out: Tensor | None,
 ) -> Tensor:
-    return _sweep(products.SUMS, hidden, weight, bias, form, labels, shift, out=out).sum(0)
+    return _sweep(matmul.SUMS, hidden, weight, bias, transform, labels, shift, out=out).sum(0)
 
 
 def recompute_gradient(
@@ -112,42 +121,72 @@ def recompute_gradient(
     bias: Tensor | None,
     labels: Tensor,
     shift: Tensor,
-    terms: Tensor,
-    form: Form,
+    coefs: Tensor,
+    transform: LogitTransform,
     out: Tensor,
 ) -> None:
-    _sweep(products.GRADIENT, hidden, weight, bias, form, labels, shift, terms.contiguous(), out)
+    _sweep(matmul.GRADIENT, hidden, weight, bias, transform, labels, shift, coefs.contiguous(), out)
 
 
-def reweigh(kept: Tensor, index: Tensor, labels: Tensor, terms: Tensor, out: Tensor) -> None:
+def gradient_from_exp(saved_exp: Tensor, index: Tensor, labels: Tensor, coefs: Tensor, out: Tensor) -> None:
     rows, columns = out.shape
-    args = kept, index, labels, terms.contiguous(), out, rows, cdiv(columns, 16) * 16, kept.stride(0), out.stride(0)
-    triton_utils.run(streams.reweigh, (rows, cdiv(columns, _STREAM)), kept, *args, BLOCK=_STREAM, num_warps=8)
+    args = (
+        saved_exp,
+        index,
+        labels,
+        coefs.contiguous(),
+        out,
+        rows,
+        cdiv(columns, 16) * 16,
+        saved_exp.stride(0),
+        out.stride(0),
+    )
+    triton_utils.run(
+        streaming.gradient_from_exp,
+        (rows, cdiv(columns, _STREAM_BLOCK)),
+        saved_exp,
+        *args,
+        BLOCK=_STREAM_BLOCK,
+        num_warps=8,
+    )
 
 
-def _over_logits(kernel: Any, splits: int, logits: Tensor, form: Form, *tensors: Tensor) -> None:
-    tiling.describe(logits.device)
+def _over_logits(kernel: Any, splits: int, logits: Tensor, transform: LogitTransform, *tensors: Tensor) -> None:
+    """Launches a streaming kernel on logits (A, B, V), with `splits` programs for each row."""
+    tiling.gpu_info(logits.device)
     logits = with_unit_stride(logits)
-    outer, inner, vocabulary = logits.shape
+    outer, inner, vocab_size = logits.shape
     if outer * inner:
-        align = 8 if vocabulary % 8 == logits.stride(0) % 8 == logits.stride(1) % 8 == 0 else 1
-        args = logits, *tensors, outer * inner, inner, logits.stride(0) // align, logits.stride(1) // align, form.gain
+        align = 8 if vocab_size % 8 == logits.stride(0) % 8 == logits.stride(1) % 8 == 0 else 1
+        args = (
+            logits,
+            *tensors,
+            outer * inner,
+            inner,
+            logits.stride(0) // align,
+            logits.stride(1) // align,
+            transform.scale_log2,
+        )
         triton_utils.run(
-            kernel, (outer * inner, splits), logits, *args, V=vocabulary, ALIGN=align, BLOCK=_STREAM, num_warps=8
+            kernel, (outer * inner, splits), logits, *args, V=vocab_size, ALIGN=align, BLOCK=_STREAM_BLOCK, num_warps=8
         )
 
 
-def logit_sums(logits: Tensor, labels: Tensor, form: Form) -> Tensor:
+def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Tensor:
     out = logits.new_zeros(4, len(labels), dtype=torch.float32)
-    _over_logits(streams.logit_sums, 1, logits, form, labels, out)
+    _over_logits(streaming.logit_sums, 1, logits, transform, labels, out)
     return out
 
 
-def logit_gradient(logits: Tensor, labels: Tensor, shift: Tensor, terms: Tensor, form: Form, out: Tensor) -> None:
-    _over_logits(streams.logit_gradient, cdiv(logits.shape[-1], _STREAM), logits, form, labels, shift, terms, out)
+def logit_gradient(
+    logits: Tensor, labels: Tensor, shift: Tensor, coefs: Tensor, transform: LogitTransform, out: Tensor
+) -> None:
+    _over_logits(
+        streaming.logit_gradient, cdiv(logits.shape[-1], _STREAM_BLOCK), logits, transform, labels, shift, coefs, out
+    )
 
 
 def scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     matrix, out = with_unit_stride(matrix), matrix.new_empty(matrix.shape, dtype=dtype)
-    triton_utils.run_by_row(streams.scale_rows, out, matrix, factors, out, matrix.stride(0))
+    triton_utils.run_by_row(streaming.scale_rows, out, matrix, factors, out, matrix.stride(0))
     return out
