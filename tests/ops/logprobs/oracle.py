@@ -40,20 +40,19 @@ def check(
     *,
     trained=True,
     entropy_in_loss=False,
-    inactive=0,
+    grad_outputs=None,
     budget=4 << 30,
     nats=NATS,
     **options,
 ):
-    """Compares values and gradients with float64. `inactive` is the share of rows left out of the loss."""
+    """Compares values and gradients with float64. `grad_outputs` (2, ...) is random unless given."""
     inputs = [hidden, weight] + ([] if bias is None else [bias])
     ours = [t.detach().requires_grad_(trained or t is hidden) for t in inputs] + [None]
     exact = [t.detach().double().requires_grad_(trained or t is hidden) for t in inputs] + [None]
     got = linear_logprobs(*ours[:2], labels, bias=ours[2], return_entropy=True, max_saved_bytes=budget, **options)
     want = linear(*exact[:2], labels, exact[2], **options)
-    grad_outputs = torch.randn(2, *labels.shape, device=labels.device)
-    if inactive:
-        grad_outputs *= torch.rand_like(grad_outputs) >= inactive ** (0.5 if entropy_in_loss else 1)
+    if grad_outputs is None:
+        grad_outputs = torch.randn(2, *labels.shape, device=labels.device)
     for pair in got, want:
         (pair[0] * grad_outputs[0] + (pair[1] * grad_outputs[1] if entropy_in_loss else 0)).sum().backward()
     for value, reference in zip(got, want, strict=True):

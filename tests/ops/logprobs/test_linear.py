@@ -9,11 +9,14 @@ from openrlhf_actor.ops.logprobs import backward
 from .oracle import RELATIVE, check, draw, linear, relative_error
 
 DTYPES = pytest.mark.parametrize("dtype", list(RELATIVE), ids=str)
-PLANS = pytest.mark.parametrize(
-    "plan",
-    [{}, {"budget": 300 * 512 * 2}, {"budget": 0}, {"trained": False}, {"trained": False, "budget": 0}],
-    ids=["saved", "part-saved", "recomputed", "frozen", "frozen-recomputed"],
-)
+PLAN_OPTIONS = {
+    "saved": {},
+    "part-saved": {"budget": 300 * 512 * 2},
+    "recomputed": {"budget": 0},
+    "frozen": {"trained": False},
+    "frozen-recomputed": {"trained": False, "budget": 0},
+}
+PLANS = pytest.mark.parametrize("plan", PLAN_OPTIONS.values(), ids=PLAN_OPTIONS)
 ENTROPY_IN_LOSS = pytest.mark.parametrize("entropy_in_loss", [False, True], ids=["logged-entropy", "entropy-loss"])
 
 
@@ -36,17 +39,29 @@ def test_rows_outside_the_loss_are_skipped_exactly(
 ):
     hidden, weight, labels = draw(300, 40, 601, dtype, device)
     options = {"bias": torch.randn(601, device=device).to(dtype), "softcap": 9.0} if capped else {}
-    sizes, matmul_into = set(), backward.matmul_into
-    monkeypatch.setattr(
-        backward, "matmul_into", lambda *args, **kw: (sizes.update(args[1].shape), matmul_into(*args, **kw))
-    )
-    check(hidden, weight, labels, entropy_in_loss=entropy_in_loss, inactive=0.5, **plan, **options)
-    assert sum(sizes - {256, 601 - 512}) < 200  # what is left beside the chunks' widths is the number of rows
+    # 100 rows have a log-prob gradient and 100 an entropy gradient; 40 of them have both.
+    grad_outputs, order = torch.randn(2, 300, device=device), torch.randperm(300, device=device)
+    grad_outputs[0, order[100:]] = grad_outputs[1, order[:60]] = grad_outputs[1, order[160:]] = 0
+    active = 160 if entropy_in_loss else 100
+    shapes, matmul_into = [], backward.matmul_into
+
+    def record(out, grad_logits, right, **kwargs):
+        shapes.append(grad_logits.shape)
+        matmul_into(out, grad_logits, right, **kwargs)
+
+    monkeypatch.setattr(backward, "matmul_into", record)
+    check(hidden, weight, labels, entropy_in_loss=entropy_in_loss, grad_outputs=grad_outputs, **plan, **options)
+    if plan == PLAN_OPTIONS["frozen"] and not entropy_in_loss:
+        assert not shapes  # forward saved exp_times_weight, so backward has no product in which to skip rows
+    else:
+        products = 2 if plan.get("trained", True) else 1
+        assert all(active in shape for shape in shapes)
+        assert sum(shape.numel() for shape in shapes) == products * active * 601
 
 
 @PLANS
 def test_a_loss_of_zero_weight_gives_zero_gradients(plan, device):
-    check(*draw(70, 40, 300, torch.bfloat16, device), inactive=1, **plan)
+    check(*draw(70, 40, 300, torch.bfloat16, device), grad_outputs=torch.zeros(2, 70, device=device), **plan)
 
 
 @settings(max_examples=12)
