@@ -1,6 +1,10 @@
-"""The Triton kernels on the CPU. The interpreter is chosen when Triton is imported, hence the subprocesses."""
+"""Runs the tests marked `interpreter` on the Triton kernels, on the CPU.
+
+The interpreter is chosen when Triton is imported, hence the subprocesses.
+"""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,32 +12,25 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-SELECTIONS = {
-    "linear": [
-        "tests/ops/logprobs/test_linear.py",
-        "-k",
-        "not (every_plan or outside or 200_nats or backward_twice or budget)",
-    ],
-    "plans": [
-        "tests/ops/logprobs/test_linear.py",
-        "-k",
-        "every_plan and bfloat16 or (200_nats or outside) and float32 and part",
-    ],
-    "streams": [
-        "tests/ops/logprobs/test_logits.py",
-        "tests/ops/attention/test_backends.py::test_plain_kernel[narrow-values]",
-    ],
-    "real weights": ["tests/scoring/test_real_weights.py", "-k", "no_gradient"],
-}
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:cacheprovider"]
 
 
-@pytest.mark.parametrize("selection", [pytest.param(s, marks=[pytest.mark.hub] * ("real" in s)) for s in SELECTIONS])
-def test_in_the_interpreter(selection):
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        pytest.param("tests/ops/logprobs", 112, id="logprobs"),
+        pytest.param("tests/ops/attention", 1, id="attention"),
+        pytest.param("tests/scoring/test_real_weights.py", 4, id="real-weights", marks=pytest.mark.hub),
+    ],
+)
+def test_in_the_interpreter(path, expected):
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:cacheprovider", *SELECTIONS[selection]],
+        [*PYTEST, "-m", "interpreter", path],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+        env={**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
     )
-    assert run.returncode == 0, run.stdout[-5000:]
+    assert run.returncode == 0, run.stdout[-5000:] + run.stderr[-2000:]
+    summary = run.stdout.splitlines()[-1]
+    assert re.findall(r"(\d+) passed", summary) == [str(expected)], f"expected {expected} marked tests: {summary}"

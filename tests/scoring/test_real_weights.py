@@ -39,6 +39,7 @@ def test_padded_packed_and_shared_match_the_stock_model(name, device):
         assert gradient_error(gradients(actor.model, got), want_gradients) < 1e-3
 
 
+@pytest.mark.interpreter
 @NAMES
 @pytest.mark.parametrize("packing", [False, True])
 @torch.no_grad()

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -20,8 +22,16 @@ PLANS = pytest.mark.parametrize("plan", PLAN_OPTIONS.values(), ids=PLAN_OPTIONS)
 ENTROPY_IN_LOSS = pytest.mark.parametrize("entropy_in_loss", [False, True], ids=["logged-entropy", "entropy-loss"])
 
 
-@DTYPES
-@PLANS
+def dtypes_and_plans(interpreted_dtype, interpreted_plans):
+    """Parametrizes over every dtype and plan. The interpreter is slow, so only the given ones are marked for it."""
+    cases = []
+    for dtype, (name, plan) in itertools.product(RELATIVE, PLAN_OPTIONS.items()):
+        marks = [pytest.mark.interpreter] if dtype == interpreted_dtype and name in interpreted_plans else []
+        cases.append(pytest.param(dtype, plan, id=f"{name}-{dtype}", marks=marks))
+    return pytest.mark.parametrize(("dtype", "plan"), cases)
+
+
+@dtypes_and_plans(torch.bfloat16, interpreted_plans=PLAN_OPTIONS)
 @ENTROPY_IN_LOSS
 @pytest.mark.parametrize("capped", [False, True], ids=["plain", "bias-scale-cap"])
 def test_every_plan_matches_float64(dtype, plan, entropy_in_loss, capped, device, small_chunks):
@@ -30,8 +40,7 @@ def test_every_plan_matches_float64(dtype, plan, entropy_in_loss, capped, device
     check(hidden, weight, labels, temperature=0.7, entropy_in_loss=entropy_in_loss, **plan, **options)
 
 
-@DTYPES
-@PLANS
+@dtypes_and_plans(torch.float32, interpreted_plans=["part-saved"])
 @ENTROPY_IN_LOSS
 @pytest.mark.parametrize("capped", [False, True], ids=["plain", "bias-cap"])
 def test_rows_outside_the_loss_are_skipped_exactly(
@@ -59,11 +68,13 @@ def test_rows_outside_the_loss_are_skipped_exactly(
         assert sum(shape.numel() for shape in shapes) == products * active * 601
 
 
+@pytest.mark.interpreter
 @PLANS
 def test_a_loss_of_zero_weight_gives_zero_gradients(plan, device):
     check(*draw(70, 40, 300, torch.bfloat16, device), grad_outputs=torch.zeros(2, 70, device=device), **plan)
 
 
+@pytest.mark.interpreter
 @settings(max_examples=12)
 @given(st.integers(1, 140), st.sampled_from([1, 13, 72]), st.integers(2, 530), st.booleans(), st.booleans())
 def test_any_size(device, rows, width, vocabulary, trained, entropy_in_loss):
@@ -75,6 +86,7 @@ def test_any_size(device, rows, width, vocabulary, trained, entropy_in_loss):
     )
 
 
+@pytest.mark.interpreter
 @DTYPES
 @pytest.mark.parametrize("view", ["transposed", "offset", "odd-width", "repeated"])
 def test_any_strides(dtype, view, device):
@@ -88,8 +100,7 @@ def test_any_strides(dtype, view, device):
     check(hidden, weight, labels.repeat_interleave(2)[::2], torch.randn(600, device=device)[::2].to(dtype))
 
 
-@DTYPES
-@PLANS
+@dtypes_and_plans(torch.float32, interpreted_plans=["part-saved"])
 @ENTROPY_IN_LOSS
 def test_labels_200_nats_under_the_maximum(dtype, plan, entropy_in_loss, device, small_chunks):
     hidden, weight, labels = draw(300, 40, 601, dtype, device)
@@ -99,6 +110,7 @@ def test_labels_200_nats_under_the_maximum(dtype, plan, entropy_in_loss, device,
     assert check(hidden, weight, labels, entropy_in_loss=entropy_in_loss, **plan).log_probs.min() < -200
 
 
+@pytest.mark.interpreter
 @ENTROPY_IN_LOSS
 @pytest.mark.parametrize("trained", [False, True])
 def test_all_logits_very_negative(entropy_in_loss, trained, device):
@@ -113,12 +125,14 @@ def test_all_logits_very_negative(entropy_in_loss, trained, device):
     )
 
 
+@pytest.mark.interpreter
 @DTYPES
 @pytest.mark.parametrize("trained", [False, True])
 def test_temperature_of_one_twentieth(dtype, trained, device):
     check(*draw(70, 40, 300, dtype, device, spread=2), temperature=0.05, entropy_in_loss=True, trained=trained)
 
 
+@pytest.mark.interpreter
 @PLANS
 @ENTROPY_IN_LOSS
 def test_near_certainty_keeps_its_digits(plan, entropy_in_loss, device):
@@ -139,6 +153,7 @@ def test_near_certainty_keeps_its_digits(plan, entropy_in_loss, device):
     assert relative_error(hidden.grad, exact.grad) < 1e-3
 
 
+@pytest.mark.interpreter
 @ENTROPY_IN_LOSS
 def test_bias_of_minus_infinity_bans_a_token(entropy_in_loss, device):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
@@ -148,10 +163,12 @@ def test_bias_of_minus_infinity_bans_a_token(entropy_in_loss, device):
     assert linear_logprobs(hidden, weight, labels, bias=bias).log_probs[labels >= 200].isneginf().all()
 
 
+@pytest.mark.interpreter
 def test_a_wide_softcap_is_as_exact_as_none(device):
     check(*draw(70, 40, 300, torch.float32, device), softcap=1e4, entropy_in_loss=True)
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("size", [1e-3, 2.0**10])
 def test_fp16_gradients_survive_any_loss_scale(size, device):
     hidden, weight, labels = draw(70, 40, 3000, torch.float16, device, spread=1)
@@ -161,6 +178,7 @@ def test_fp16_gradients_survive_any_loss_scale(size, device):
     assert relative_error(hidden.grad, exact.grad) < RELATIVE[torch.float16]
 
 
+@pytest.mark.interpreter
 def test_skipped_rows_give_zero_even_if_they_hold_nan(device):
     hidden, weight, labels = draw(24, 40, 300, torch.float32, device)
     labels[::3] = -100
@@ -173,6 +191,7 @@ def test_skipped_rows_give_zero_even_if_they_hold_nan(device):
     assert weight.grad.isfinite().all()
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("rows", [0, 5])
 def test_no_scored_row_gives_zero_gradients(rows, device):
     hidden, weight, labels = draw(rows, 40, 300, torch.float32, device)
@@ -183,6 +202,7 @@ def test_no_scored_row_gives_zero_gradients(rows, device):
     assert torch.equal(weight.grad, torch.zeros_like(weight))
 
 
+@pytest.mark.interpreter
 def test_nan_in_a_scored_row_shows_in_that_row(device):
     hidden, weight, labels = draw(5, 40, 300, torch.float32, device)
     hidden[2, 3] = torch.nan
@@ -190,6 +210,7 @@ def test_nan_in_a_scored_row_shows_in_that_row(device):
         assert value.isnan().tolist() == [False, False, True, False, False]
 
 
+@pytest.mark.interpreter
 def test_a_vocabulary_of_one(device):
     got = linear_logprobs(*draw(3, 40, 1, torch.float32, device), return_entropy=True)
     assert not torch.stack(got).any()
@@ -208,6 +229,7 @@ def test_backward_twice_gives_the_same_bits_and_edits_nothing(plan, entropy_in_l
     assert all(map(torch.equal, before, (hidden, weight, labels)))
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize("only", ["weight", "bias"])
 def test_one_trained_parameter_alone(only, device):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
@@ -219,6 +241,7 @@ def test_one_trained_parameter_alone(only, device):
     assert relative_error(ours[only].grad, exact[only].grad) < RELATIVE[torch.float32]
 
 
+@pytest.mark.interpreter
 def test_autocast_rounds_the_operands_and_nothing_else(device):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
     exact = weight.bfloat16().double().requires_grad_()
@@ -247,10 +270,12 @@ def test_saved_tensors_stay_within_the_budget(trained, budget, device):
     assert sum(saved_storages(100, device, trained, budget)) <= budget + 16 * 101
 
 
+@pytest.mark.interpreter
 def test_batches_of_similar_size_can_reuse_one_block_of_memory(device):
     assert {max(saved_storages(rows, device)) for rows in (96, 100, 111)} == {112 * 1024 * 4}
 
 
+@pytest.mark.interpreter
 @PLANS
 def test_the_entropy_alone_has_a_gradient(plan, device):
     hidden, weight, labels = draw(70, 40, 600, torch.float32, device)
@@ -262,6 +287,7 @@ def test_the_entropy_alone_has_a_gradient(plan, device):
     assert relative_error(hidden.grad, exact.grad) < RELATIVE[torch.float32]
 
 
+@pytest.mark.interpreter
 @pytest.mark.parametrize(("trained", "products"), [(False, 0), (True, 2)])
 def test_logged_entropy_costs_nothing_in_backward(trained, products, device, monkeypatch):
     hidden, weight, labels = draw(70, 40, 300, torch.float32, device)
@@ -273,6 +299,7 @@ def test_logged_entropy_costs_nothing_in_backward(trained, products, device, mon
     assert len(calls) == products
 
 
+@pytest.mark.interpreter
 def test_second_derivatives_raise(device):
     hidden, weight, labels = draw(5, 40, 300, torch.float32, device)
     loss = linear_logprobs(hidden.requires_grad_(), weight, labels).log_probs.sum()

@@ -5,6 +5,8 @@ from openrlhf_actor import logprobs_from_logits
 
 from .oracle import NATS, RELATIVE, from_logits, relative_error
 
+pytestmark = pytest.mark.interpreter
+
 
 def check(logits, labels, temperature=1.0, entropy_in_loss=True):
     before = logits.clone()
