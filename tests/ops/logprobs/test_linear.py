@@ -60,7 +60,7 @@ def test_rows_outside_the_loss_are_skipped_exactly(
 
     monkeypatch.setattr(backward, "matmul_into", record)
     check(hidden, weight, labels, entropy_in_loss=entropy_in_loss, grad_outputs=grad_outputs, **plan, **options)
-    if plan == PLAN_OPTIONS["frozen"] and not entropy_in_loss:
+    if plan == PLAN_OPTIONS["frozen"] and not entropy_in_loss and dtype != torch.float16:
         assert not shapes  # forward saved exp_times_weight, so backward has no product in which to skip rows
     else:
         products = 2 if plan.get("trained", True) else 1
