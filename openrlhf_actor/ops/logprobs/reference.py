@@ -15,6 +15,7 @@ BLOCK_ROWS = 2048  # the most rows in a block
 CHUNK_COLUMNS = 4096  # vocabulary columns in a chunk of a full block
 EXP_SCRATCH_BYTES = 128 << 20  # the most that a frozen head's forward holds of E at once
 _MAX_ELEMENTS = 1 << 21  # elements in one temporary
+_MAX_FP32_MAGNIFICATION = 16  # of a raw logit's rounding error, by scale / temperature
 
 
 def _slices(length: int, across: int) -> Iterator[slice]:
@@ -23,17 +24,26 @@ def _slices(length: int, across: int) -> Iterator[slice]:
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
+def _accumulation_dtype(transform: LogitTransform) -> torch.dtype:
+    """Returns the dtype in which to compute scores before they are rounded to fp32."""
+    # A BLAS sums in an order that depends on the shapes, so in fp32 a score that backward recomputes can differ from
+    # forward's in its last bits. A low temperature turns that into a large factor on E. Rounded from float64, the two
+    # agree. The kernels need no such step: their tiles, and so their order, do not depend on the number of rows.
+    return torch.float64 if transform.scale / transform.temperature > _MAX_FP32_MAGNIFICATION else torch.float32
+
+
 def _cap(raw: Tensor, transform: LogitTransform) -> Tensor:
-    return raw if transform.tanh_scale is None else torch.tanh(raw * transform.tanh_scale)
+    """Turns raw logits into fp32 scores z."""
+    return (raw if transform.tanh_scale is None else torch.tanh(raw * transform.tanh_scale)).float()
 
 
 def _scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform
 ) -> Iterator[tuple[slice, Tensor]]:
     """Yields slices of the vocabulary, each with its scores z, fp32 (N, columns)."""
-    hidden = hidden.float()
+    hidden = hidden.to(_accumulation_dtype(transform))
     for columns in _slices(len(weight), max(hidden.shape)):
-        raw = hidden @ weight[columns].float().T
+        raw = hidden @ weight[columns].to(hidden.dtype).T
         yield columns, _cap(raw if bias is None else raw.add_(bias[columns]), transform)
 
 
@@ -54,7 +64,8 @@ def label_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
 ) -> Tensor:
     """Returns the score z of each row's label, fp32 (N,)."""
-    raw = torch.cat([(hidden[rows].float() * weight[labels[rows]]).sum(1) for rows in _slices(*hidden.shape)])
+    dtype = _accumulation_dtype(transform)
+    raw = torch.cat([(hidden[rows].to(dtype) * weight[labels[rows]]).sum(1) for rows in _slices(*hidden.shape)])
     return _cap(raw if bias is None else raw + bias[labels], transform)
 
 
