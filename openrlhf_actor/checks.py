@@ -5,6 +5,9 @@ from numbers import Integral, Real
 
 import torch
 
+# Far enough inside the fused head's limit on ratios, 1e15, to leave room for a model's own scale or softcap.
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 1e-12, 1e12
+
 
 def check_positive(name: str, value: object) -> float:
     """Returns `value` as a float if it is a finite number above 0, and raises otherwise."""
@@ -13,6 +16,17 @@ def check_positive(name: str, value: object) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name}={value!r} is out of range; pass a finite number above 0.")
     return float(value)
+
+
+def check_temperature(name: str, value: object) -> float:
+    """Returns `value` as a float if it is a temperature that fp32 kernels can apply, and raises otherwise."""
+    temperature = check_positive(name, value)
+    if not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
+        raise ValueError(
+            f"{name}={value!r} is too extreme to apply in fp32; "
+            f"pass a number from {_MIN_TEMPERATURE:g} to {_MAX_TEMPERATURE:g}."
+        )
+    return temperature
 
 
 def check_count(name: str, value: object, minimum: int = 0) -> int:

@@ -6,11 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...checks import check_count, check_positive
+from ...checks import check_count
 from . import chunks
 from .backward import backward
 from .forward import forward
-from .operands import IGNORE_INDEX, check_floats, check_gathered, check_labels, check_range, in_range, to_device
+from .operands import (
+    IGNORE_INDEX,
+    check_floats,
+    check_gathered,
+    check_labels,
+    check_range,
+    check_transform,
+    in_range,
+    to_device,
+)
 from .softmax import LogitTransform, LogProbs, as_log_probs
 
 DEFAULT_SAVED_BYTES = 4 << 30
@@ -39,20 +48,17 @@ def linear_logprobs(
         labels: (...) token ids. A row labelled -100 is skipped and gives 0. On the CPU, they are checked without
             waiting for the GPU.
         bias: (V,) or None. It may hold -inf, to ban a token.
-        temperature: divides the logits, after the scale and the softcap.
+        temperature: divides the logits, after the scale and the softcap. From 1e-12 to 1e12.
         logit_scale: multiplies the logits, before the softcap.
-        softcap: the bound on the scaled logits' magnitude, or None for no bound.
+        softcap: the bound on the scaled logits' magnitude, or None for no bound. No two of temperature, logit_scale
+            and softcap may differ by a factor of more than 1e15.
         return_entropy: whether to return each row's entropy too.
         max_saved_bytes: memory that forward may keep so that backward recomputes less.
 
     Returns:
         Log-probabilities and entropy (None unless asked for): fp32, shaped like `labels`, and differentiable.
     """
-    transform = LogitTransform(
-        temperature=check_positive("temperature", temperature),
-        scale=check_positive("logit_scale", logit_scale),
-        softcap=None if softcap is None else check_positive("softcap", softcap),
-    )
+    transform = check_transform(logit_scale, softcap, temperature)
     budget = check_count("max_saved_bytes", max_saved_bytes)
     hidden, weight = _check_operands(hidden, weight, bias)
     flat = check_labels(labels, "hidden", hidden)

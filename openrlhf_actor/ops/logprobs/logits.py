@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...checks import check_positive
+from ...checks import check_temperature
 from .backend import backend_for
 from .operands import check_floats, check_labels, check_range, to_device
 from .softmax import LogitTransform, LogProbs, RowStats, as_log_probs, gradient_coefs, log_probs_and_entropy
@@ -19,13 +19,13 @@ def logprobs_from_logits(
     Args:
         logits: (..., V) in bf16, fp16 or fp32. It may hold -inf, and is left unchanged.
         labels: (...) token ids. A row labelled -100 is skipped and gives 0.
-        temperature: divides the logits.
+        temperature: divides the logits. From 1e-12 to 1e12.
         return_entropy: whether to return each row's entropy too.
 
     Returns:
         Log-probabilities and entropy (None unless asked for): fp32, shaped like `labels`, and differentiable.
     """
-    temperature = check_positive("temperature", temperature)
+    temperature = check_temperature("temperature", temperature)
     flat = check_labels(labels, "logits", check_floats("logits", logits))
     if not logits.shape[-1]:
         raise ValueError(f"logits has shape {tuple(logits.shape)}; its last size is the vocabulary and cannot be 0.")

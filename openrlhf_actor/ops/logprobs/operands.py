@@ -3,10 +3,39 @@
 import torch
 from torch import Tensor
 
-from ...checks import check_tensor, check_token_ids
+from ...checks import check_positive, check_temperature, check_tensor, check_token_ids
+from .softmax import LogitTransform
 
 IGNORE_INDEX = -100
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# Backward forms `entropy_coef * d`, a product of two such ratios, and fp32 ends at 3e38.
+# That leaves a factor of 1e8 for the spread of the logits times the incoming gradient.
+_MIN_RATIO, _MAX_RATIO = 1e-15, 1e15
+
+
+def check_transform(logit_scale: object, softcap: object, temperature: object) -> LogitTransform:
+    """Returns the three arguments as a `LogitTransform` if the kernels can apply it in fp32, and raises otherwise."""
+    transform = LogitTransform(
+        temperature=check_temperature("temperature", temperature),
+        scale=check_positive("logit_scale", logit_scale),
+        softcap=None if softcap is None else check_positive("softcap", softcap),
+    )
+    # The kernels see only these ratios, never one of the three alone.
+    _check_ratio("logit_scale", transform.scale, "temperature", transform.temperature)
+    if transform.softcap is not None:
+        _check_ratio("softcap", transform.softcap, "temperature", transform.temperature)
+        _check_ratio("logit_scale", transform.scale, "softcap", transform.softcap)
+    return transform
+
+
+def _check_ratio(name: str, value: float, other_name: str, other: float) -> None:
+    """Raises if `value / other` is outside the range in which the kernels are right."""
+    if not _MIN_RATIO <= value / other <= _MAX_RATIO:
+        no_cap = ", or softcap=None for no cap" if "softcap" in (name, other_name) else ""
+        raise ValueError(
+            f"{name}={value!r} and {other_name}={other!r} are too far apart to apply in fp32; "
+            f"pass values whose ratio is from {_MIN_RATIO:g} to {_MAX_RATIO:g}{no_cap}."
+        )
 
 
 def check_floats(name: str, value: object, device: torch.device | None = None) -> Tensor:
