@@ -1,4 +1,4 @@
-"""Runs test cases on real processes over gloo. Start-up is slow, so one set of processes runs many cases."""
+"""Runs test cases on real processes. Start-up is slow, so one set of processes runs many cases."""
 
 import datetime
 import faulthandler
@@ -15,33 +15,53 @@ import torch
 import torch.distributed as dist
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+_OVER_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
 
 
 def selected(cases, request):
-    """Those that the module's tests take as `case`, so that -k runs only what it selects."""
-    names = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
+    """Those that the tests of the requesting fixture take as `case`, so that -k runs only what it selects."""
+    tests = [item for item in request.session.items if item.path == request.path]
+    names = [item.callspec.params["case"] for item in tests if request.fixturename in item.fixturenames]
     return {name: cases[name] for name in names}
 
 
-def run_in_folders(cases, ranks, tmp_path_factory, **environment):
+def run_in_folders(cases, ranks, tmp_path_factory, backend="gloo", **environment):
     """As `run_cases`, and each case gets a folder of its own."""
+    cases = {name: partial(case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}
     with mock.patch.dict(os.environ, environment):
-        return run_cases({name: partial(case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}, ranks)
+        return run_cases(cases, ranks, backend)
 
 
-def run_cases(cases, ranks):
-    """Calls each of `cases`, a dict of picklable functions, on every rank. Returns {name: traceback or None}."""
+def run_cases(cases, ranks, backend="gloo"):
+    """Calls each of `cases`, a dict of picklable functions, on every rank. Returns {name: traceback or None}.
+
+    With `backend="nccl"` the ranks share the first GPU. That group has no gloo beside it, so a collective on a CPU
+    tensor fails, as it does on a cluster.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_serve, (cases, ranks, folder), nprocs=ranks)
+        torch.multiprocessing.spawn(_serve, (cases, ranks, backend, folder), nprocs=ranks)
         reports = [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
     return {name: "\n".join(report[name] for report in reports if report[name]) or None for name in cases}
 
 
-def _serve(rank, cases, ranks, folder):
+def _join(rank, ranks, backend, folder):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")  # one card
-    torch.set_num_threads(1)
+    if backend == "nccl":
+        # NCCL refuses two ranks of one host on one card, so each rank claims a host of its own.
+        os.environ.update(_OVER_LOOPBACK, NCCL_HOSTID=f"rank-{rank}")
+        torch.cuda.set_device(0)
     patience = datetime.timedelta(seconds=120)  # a hang becomes a failure
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks, timeout=patience)
+    store = f"file://{folder}/store"
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks, timeout=patience)
+    if backend == "nccl":
+        # Connects now, so that a bad set-up fails once, and so that `barrier` need not guess a card from the rank.
+        dist.all_reduce(torch.zeros(1, device="cuda"))
+        torch.cuda.synchronize()
+
+
+def _serve(rank, cases, ranks, backend, folder):
+    torch.set_num_threads(1)
+    _join(rank, ranks, backend, folder)
     report = dict.fromkeys(cases)
     for name, case in cases.items():
         start = time.monotonic()

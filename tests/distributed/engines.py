@@ -22,8 +22,6 @@ def ds_config(engine, **sections):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for 40 s
     tuning = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 10_000)
-    if torch.cuda.is_available() and get_world_size() > 1:
-        tuning["reduce_scatter"] = False  # it loses CUDA gradients over gloo; see docs/distributed.md
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,

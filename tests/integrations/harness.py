@@ -14,12 +14,12 @@ from ..ranks import run_in_folders
 from . import stand_ins
 
 
-def run_offline(cases, ranks, tmp_path_factory, **environment):
+def run_offline(cases, ranks, tmp_path_factory, backend="gloo", **environment):
     cache = str(tmp_path_factory.mktemp("cache"))
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": cache, "TQDM_DISABLE": "1"}
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}  # DeepSpeed turns to MPI without one, but never dials it
     started = {name: partial(_run, case) for name, case in cases.items()}
-    return run_in_folders(started, ranks, tmp_path_factory, **offline | address | environment)
+    return run_in_folders(started, ranks, tmp_path_factory, backend, **offline | address | environment)
 
 
 def _run(case, folder):

@@ -1,4 +1,4 @@
-"""OpenRLHF's strategy and trainers under ZeRO-3 on one GPU. `-s` shows both loss curves."""
+"""OpenRLHF's strategy and trainers under ZeRO-3 on one GPU, over NCCL. `-s` shows both loss curves."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from .test_openrlhf import TRAINERS
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    return run_offline(selected(TRAINERS, request), 1, tmp_path_factory)
+    return run_offline(selected(TRAINERS, request), 1, tmp_path_factory, backend="nccl")
 
 
 @pytest.mark.gpu

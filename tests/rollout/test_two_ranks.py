@@ -24,12 +24,12 @@ pytest.importorskip("deepspeed")
 SCRIPT = str(Path(__file__).parents[2] / "examples" / "ppo.py")
 
 
-def check_generate(engine, recipe, folder):
+def check_generate(engine, recipe, folder, device="cpu"):
     base, adapter = shared_checkpoint(folder, recipe)
     actor = Actor(adapter or base, bf16=False, ds_config=ds_config(engine), **recipe.options).train()
     actor.gradient_checkpointing_enable()
-    take_step, model, rank = wrap(actor, engine, "cpu"), stock(base, adapter), dist.get_rank()
-    ids, mask = ragged_prompts("cpu")
+    take_step, model, rank = wrap(actor, engine, device), stock(base, adapter).to(device), dist.get_rank()
+    ids, mask = ragged_prompts(device)
 
     first = (ids[:1], mask[:1])
     eos = greedy(model, ids[0, 4:], 1)
@@ -43,7 +43,7 @@ def check_generate(engine, recipe, folder):
     torch.testing.assert_close(log_probs.double(), want, atol=1e-4, rtol=0)
     take_step((-50 if adapter else -5) * log_probs[0, 0])
     actor.save_pretrained(folder / "out")
-    trained = stock(base, folder / "out") if adapter else stock(folder / "out")
+    trained = (stock(base, folder / "out") if adapter else stock(folder / "out")).to(device)
     drawn = actor.generate(*first, max_new_tokens=1 + rank, n=2000).sequences[:, ids.shape[1]]
     after, before = (m(input_ids=ids[:1, 4:]).logits[0, -1].detach().softmax(0) for m in (trained, model))
     assert_follows(drawn, after)
