@@ -61,18 +61,30 @@ def weighted_sum(values):
 
 
 def gradients(model, values):
-    """Of `weighted_sum(values)`, by parameter name."""
+    """Of `weighted_sum(values)`, by parameter name. None where backward does not reach a trained parameter."""
     model.zero_grad()
     weighted_sum(values).backward()
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
-    return {name: torch.zeros_like(p) if p.grad is None else p.grad.clone() for name, p in trained}
+    return {name: None if p.grad is None else p.grad.clone() for name, p in trained}
 
 
 def gradient_error(got, want):
-    """The worst parameter's relative error. A gradient that is all but zero is held to 1% of the typical size."""
+    """The worst parameter's relative error. A gradient that is all but zero is held to 1% of the typical size.
+
+    Fails if one side lacks a gradient that the other has, unless that one is exactly zero.
+    """
     assert got.keys() == want.keys()
-    floor = 0.01 * torch.stack([g.double().norm() for g in want.values()]).mean()
-    errors = [(got[name].double() - g.double()).norm() / g.double().norm().clamp(min=floor) for name, g in want.items()]
+    pairs = []
+    for name in want:
+        if got[name] is None:
+            assert want[name] is None or not want[name].any(), f"{name} has no gradient"
+        elif want[name] is None:
+            assert not got[name].any(), f"{name} has a gradient, and should have none"
+        else:
+            pairs.append((got[name].double(), want[name].double()))
+    assert pairs, "no parameter has a gradient on both sides"
+    floor = 0.01 * sum(exact.norm() for _, exact in pairs) / len(want)
+    errors = [(ours - exact).norm() / exact.norm().clamp(min=floor) for ours, exact in pairs]
     return float(torch.stack(errors).max())
 
 

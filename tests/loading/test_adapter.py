@@ -104,6 +104,7 @@ def test_reference_between_forward_and_backward_keeps_the_gradients():
     stir_adapter(actor.model)
     actor.gradient_checkpointing_enable()
     want = gradients(actor.model, scores(actor, *ragged_batch()))
+    assert all(gradient is not None for gradient in want.values())
     values = scores(actor, *ragged_batch())
     with actor.reference():
         scores(actor, *ragged_batch())
