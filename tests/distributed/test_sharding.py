@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from transformers import modeling_utils
+from transformers.integrations import deepspeed as integration
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from openrlhf_actor import Actor
@@ -74,9 +75,11 @@ def check_a_missing_weight_raises(folder):
         del weights["model.layers.1.mlp.up_proj.weight"]
         save_file(weights, base / "model.safetensors")
     dist.barrier()
-    with pytest.raises(ValueError, match=r"lacks 1 .*up_proj") as refusal:
+    # transformers refers to the config weakly. The spy keeps it alive, so that only the loader can switch ZeRO-3 off.
+    spy = mock.patch.object(integration, "set_hf_deepspeed_config", wraps=integration.set_hf_deepspeed_config)
+    with spy as register, pytest.raises(ValueError, match=r"lacks 1 .*up_proj"):
         Actor(base, ds_config=ds_config("zero3"))
-    assert refusal.traceback  # it keeps the loader's frames, and their config, alive
+    assert register.call_args.args[0].is_zero3()
     assert not is_deepspeed_zero3_enabled()
 
 

@@ -3,11 +3,13 @@
 import json
 import runpy
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoTokenizer
 
 from openrlhf_actor import Actor
 
@@ -76,11 +78,26 @@ def run_ppo(folder, output, *options):
     return json.loads((folder / output / "history.json").read_text())
 
 
+def expected_reward(folder):
+    """The mean reward of a saved model and its tokenizer, on the sums that `run_ppo` sets."""
+    actor, tokenizer = Actor(folder, bf16=False), AutoTokenizer.from_pretrained(folder)
+    reward, rewards = runpy.run_path(SCRIPT)["reward"], []
+    for a, b in product((1, 2), repeat=2):
+        prompt = tokenizer(f"What is {a} + {b}?", return_tensors="pt").input_ids
+        rollout = actor.generate(prompt, max_new_tokens=3, n=256, eos_token_id=tokenizer.eos_token_id)
+        for tokens, real in zip(rollout.sequences[:, prompt.shape[1] :], rollout.action_mask, strict=True):
+            response = tokens[real].tolist()
+            text = tokenizer.decode(response, skip_special_tokens=True)
+            rewards.append(reward(text, response[-1] == tokenizer.eos_token_id, a + b))
+    return sum(rewards) / len(rewards)
+
+
 def check_ppo_learns(options, folder):
     rewards = [stats["reward"] for stats in run_ppo(folder, "run", "--iterations=25", "--save-every=99", *options)]
     assert sum(rewards[:3]) / 3 < 0.1 and sum(rewards[-5:]) / 5 > 0.35, rewards
     assert (folder / "run" / "reward.png").read_bytes().startswith(b"\x89PNG")
-    assert Actor(folder / "run" / "model").generate(torch.tensor([[3]]), max_new_tokens=1).action_mask.all()
+    before, after = (expected_reward(path) for path in (folder / "base", folder / "run" / "model"))
+    assert before < 0.1 and after > 0.35, (before, after)  # so the saved model is the trained one
 
 
 def check_ppo_resumes(options, folder):

@@ -1,6 +1,7 @@
 """Tiny models of many families against the stock model, in values and gradients."""
 
 import pytest
+from transformers.models.falcon import modeling_falcon
 
 from openrlhf_actor import Actor
 
@@ -68,14 +69,16 @@ def test_packing_is_refused_by_name(family):
     assert model.config._attn_implementation == "eager"
 
 
-@pytest.mark.parametrize("alibi", [False, True])
-def test_falcon_which_drops_keywords_is_right_or_refused(alibi):
+@pytest.mark.parametrize("mode", ["packed", "shared"])
+@pytest.mark.parametrize("alibi", [False, True], ids=["rope", "alibi"])
+def test_falcon_which_drops_keywords_packs_only_with_rope_and_the_attention_interface(alibi, mode):
     ours, stock = twin_models("falcon", alibi=alibi)
-    try:
-        actor = Actor(ours, packing_samples=True, share_prefixes=True)
-        scores(actor, *ragged_batch())
-    except ValueError as error:
-        assert "FalconForCausalLM" in str(error)
-        assert "packing_samples=False" in str(error)
+    if not hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):  # as in transformers 5.17
+        reason = "does not use transformers' attention interface"
+    elif alibi:
+        reason = "fails on position ids or on a packed mask"
     else:
-        assert_matches(actor, stock)
+        assert_matches(Actor(ours, **MODES[mode]), stock)
+        return
+    with pytest.raises(ValueError, match=f"FalconForCausalLM.*{reason}.*packing_samples=False"):
+        scores(Actor(ours, **MODES[mode]), *ragged_batch())
