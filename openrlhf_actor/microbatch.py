@@ -1,11 +1,11 @@
 """Cuts a rollout batch into micro-batches under a token budget."""
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .checks import check_count
+from .distributed.errors import together
 from .layout import read_batch
 from .layout.prefixes import neighbours
 
@@ -20,41 +20,27 @@ def split_batch(
     shared: bool = False,
     group: "dist.ProcessGroup | None" = None,
 ) -> list[list[int]]:
-    """Row indices for each micro-batch. Rows with a common prompt stay together wherever they fit.
+    """Returns row indices for each micro-batch. Rows with a common prompt stay together wherever they fit.
 
     Args:
+        sequences: (B, S) token ids.
+        attention_mask: (B, S), 0 at padding.
         max_tokens: the most real tokens in one micro-batch.
         shared: count a common prefix once. That is the true cost only with `Actor(share_prefixes=True)`.
         group: the data-parallel group. Its ranks all call this, and all get the same number of micro-batches.
     """
-    try:
+    device = sequences.device if isinstance(sequences, Tensor) else None
+    with together(group, "split_batch", device) as exchange:
         budget = check_count("max_tokens", max_tokens, minimum=1)
         rows = _rows(sequences, attention_mask, budget)
-    except (TypeError, ValueError):
-        if group is not None:
-            _extremes(group, 0, 0)
-        raise
-    bins: list[list[_Row]] = []
-    loads: list[int] = []
-    for family in sorted(_families(rows, budget, shared), key=lambda family: -_cost(family, shared)):
-        cost = _cost(family, shared)
-        at = next((i for i, load in enumerate(loads) if load + cost <= budget), len(bins))
-        if at == len(bins):
-            bins.append([])
-            loads.append(0)
-        bins[at] += family
-        loads[at] += cost
-
-    count = len(bins)
-    if group is not None:
-        count, fewest_rows = _extremes(group, count, len(rows))
-        if not fewest_rows:
-            raise ValueError("Another rank of group rejected its input to split_batch; its error says why.")
-        if count > fewest_rows:
-            raise ValueError(
-                f"With max_tokens={budget} one rank of group needs {count} micro-batches, "
-                f"but another has only {fewest_rows} rows; raise max_tokens, or even out the ranks' rows."
-            )
+        bins = _first_fit(_families(rows, budget, shared), budget, shared)
+        exchange.mine = len(bins), len(rows)
+    count, fewest_rows = max(count for count, _ in exchange.everyone), min(rows for _, rows in exchange.everyone)
+    if count > fewest_rows:
+        raise ValueError(
+            f"With max_tokens={budget} one rank of group needs {count} micro-batches, "
+            f"but another has only {fewest_rows} rows; raise max_tokens, or even out the ranks' rows."
+        )
     while len(bins) < count:
         fullest = max((b for b in bins if len(b) > 1), key=lambda b: _cost(b, shared))
         bins.remove(fullest)
@@ -95,8 +81,16 @@ def _families(rows: list[_Row], budget: int, shared: bool) -> list[list[_Row]]:
     return families
 
 
-def _extremes(group: "dist.ProcessGroup", count: int, rows: int) -> tuple[int, int]:
-    """The largest `count` and the smallest `rows` of any rank."""
-    both = torch.tensor([count, -rows], device="cuda" if dist.get_backend(group) == "nccl" else "cpu")
-    dist.all_reduce(both, dist.ReduceOp.MAX, group)
-    return int(both[0]), -int(both[1])
+def _first_fit(families: list[list[_Row]], budget: int, shared: bool) -> list[list[_Row]]:
+    """Puts each family, the costliest first, into the first bin that has room."""
+    bins: list[list[_Row]] = []
+    loads: list[int] = []
+    for family in sorted(families, key=lambda family: -_cost(family, shared)):
+        cost = _cost(family, shared)
+        at = next((i for i, load in enumerate(loads) if load + cost <= budget), len(bins))
+        if at == len(bins):
+            bins.append([])
+            loads.append(0)
+        bins[at] += family
+        loads[at] += cost
+    return bins

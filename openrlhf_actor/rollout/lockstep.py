@@ -5,15 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from ..distributed.errors import share, world
 from ..distributed.sharding import needs_wrapper, under_fsdp
 from ..hf.unwrap import callable_alone, evaluating
 from ..probe import Capabilities
 
 Step = Callable[..., Any]
-_DONE, _BUSY, _FAILED = range(3)
 
 
 @contextmanager
@@ -24,27 +23,27 @@ def stepping(model: nn.Module, capabilities: Capabilities, device: torch.device)
     `synced_gpus` would instead run its real batch on, past its last position, and ties all ranks to one call.
     """
     runner = callable_alone(model)
-    sharded = (needs_wrapper(model) or under_fsdp(model)) and dist.is_initialized() and dist.get_world_size() > 1
+    group = world() if needs_wrapper(model) or under_fsdp(model) else None
     fixed = {"return_dict": True, **({"output_router_logits": False} if capabilities.has_aux_loss else {})}
+    in_step = False
 
-    def anyone_busy(state: int) -> bool:
-        if not sharded:
-            return False
-        states = torch.tensor([state], device=device)
-        dist.all_reduce(states, dist.ReduceOp.MAX)
-        if (worst := int(states)) == _FAILED and state != _FAILED:
-            raise RuntimeError("generate failed on another rank; see that rank's error.")
-        return worst == _BUSY
+    def anyone_busy(busy: bool) -> bool:
+        return any(number for [number] in share(group, "generate", device, [busy]))
 
     def step(**inputs: Any) -> Any:
-        anyone_busy(_BUSY)
-        return runner(**{**inputs, **fixed})
+        nonlocal in_step
+        in_step = True
+        anyone_busy(True)
+        output = runner(**{**inputs, **fixed})
+        in_step = False
+        return output
 
     with evaluating(model), torch.no_grad():
         try:
             yield step
-        except (TypeError, ValueError, FloatingPointError):  # ours, raised between steps
-            anyone_busy(_FAILED)
+        except Exception as error:
+            if not in_step:  # else the other ranks know, or are in a collective of the model
+                share(group, "generate", device, error=error)
             raise
-        while anyone_busy(_DONE):
+        while anyone_busy(False):
             runner(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=device), use_cache=False, **fixed)

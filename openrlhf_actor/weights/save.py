@@ -5,7 +5,6 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..checks import check_flag
+from ..distributed.errors import together, world
 from ..hf.clone import own_configs, structural_copy
 from ..hf.structure import adapter_layers, configs
 from ..hf.unwrap import base_model, unwrapped
@@ -22,9 +22,11 @@ from .merge import check_mergeable, merged, outermost_adapters, unties_head
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], merge: bool) -> None:
-    writes = not _distributed() or dist.get_rank() == 0
+    """Writes the adapter or the whole model to `folder`. Collective: a failure on one rank raises on all."""
+    group = world()
+    writes = group is None or dist.get_rank() == 0
     base = base_model(model)
-    with _together():
+    with together(group, "save_pretrained") as exchange:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"folder={folder!r} is not a path; pass a string or a Path.")
         merge = check_flag("merge", merge)
@@ -40,12 +42,13 @@ def save(model: nn.Module, folder: str | os.PathLike[str], merge: bool) -> None:
                 and Path(folder).resolve() == Path(base.name_or_path).resolve()
             ):
                 raise ValueError(f"folder={str(folder)!r} holds the base model that the adapter needs; pass another.")
-    if len(set(_from_every_rank((as_adapter, as_quantized)))) > 1:
+        exchange.mine = as_adapter, as_quantized
+    if any(kind != exchange.everyone[0] for kind in exchange.everyone):
         raise ValueError("The ranks passed different values of merge; pass the same on every rank.")
 
     root = unwrapped(model) if as_adapter else base
     tensors = whole_tensors(model, root, _adapter_needs(root) if as_adapter else lambda name: not as_quantized)
-    with _together():
+    with together(group, "save_pretrained"):
         try:
             if writes:
                 state = _on_host(tensors if as_adapter else merged(base, tensors))
@@ -146,28 +149,3 @@ def _savable(generation_config: Any) -> Any:
 
 def _tensors(state: dict[str, Whole]) -> dict[str, Tensor]:
     return {name: item.tensor for name, item in state.items()}
-
-
-def _distributed() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
-def _from_every_rank(value: Any) -> list[Any]:
-    if not _distributed():
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-@contextmanager
-def _together() -> Iterator[None]:
-    """No rank leaves the block before all have ended it, and if it fails on one it raises on all."""
-    try:
-        yield
-    except Exception as error:
-        _from_every_rank(f"{type(error).__name__}: {error}")
-        raise
-    for rank, failure in enumerate(_from_every_rank(None)):
-        if failure is not None:
-            raise RuntimeError(f"save_pretrained failed on rank {rank}. {failure}")
