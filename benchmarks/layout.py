@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from openrlhf_actor import Actor
+from openrlhf_actor.layers.metadata import AttentionMetadata
 from openrlhf_actor.layout import pack, read_batch
 from openrlhf_actor.layout.upload import upload
-from openrlhf_actor.ops.attention.backends import choose_kernel
-from openrlhf_actor.ops.attention.segments import Plan
 
 from .measure import RESULTS, milliseconds, record
 from .models import QWEN_1_5B, qwen_1_5b
+from .ring import Replay
 
 ROWS, WIDTH, PROMPT, GROUP = 64, 8192, 1024, 8
 
@@ -25,7 +25,7 @@ def lay_out(sequences: Tensor, attention_mask: Tensor, action_mask: Tensor, shar
     if ranks > 1:
         batch.digest()
     layout = pack(batch, share=share, ranks=ranks)
-    Plan(layout.segments, choose_kernel(None)).on(sequences.device)
+    AttentionMetadata(layout.segments, sequences.device, ring=Replay(None, 0, ranks))
     for indices in layout.input_ids, layout.position_ids, layout.rows, layout.labels, layout.results, batch.columns:
         upload(indices, sequences.device)
 

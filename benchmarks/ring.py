@@ -8,20 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from openrlhf_actor.distributed.group import Pending, Ring
+from openrlhf_actor.layers.metadata import AttentionMetadata
 from openrlhf_actor.layout import Batch, pack, read_batch
-from openrlhf_actor.ops.attention.backends import choose_kernel
-from openrlhf_actor.ops.attention.op import attend
-from openrlhf_actor.ops.attention.segments import Options, Plan
+from openrlhf_actor.ops.attention import Options
 
 from .measure import RESULTS, milliseconds, record
 
 RANKS = 8
-HEADS, KV_HEADS, DEPTH = 32, 8, 128  # Llama 3 8B
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128  # Llama 3 8B
 WORKLOADS = {
     "one sequence": [65_536],
     "mixed": [32_768, 16_384, 12_000, 9000, 7000, 5000, 4096, 3000, 2500, 2048, 1500, 1000, 700, 512, 300, 128],
@@ -36,6 +36,8 @@ def noise(*shape: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Replay(Ring):
+    name = "replay"
+
     def start_gather(self, local: Tensor) -> Pending:
         return lambda: noise(self.size * len(local), *local.shape[1:])
 
@@ -45,12 +47,14 @@ class Replay(Ring):
 
 def attention_step(batch: Batch, kernel: str, rank: int, ranks: int, zigzag: bool) -> Callable[[], object]:
     layout = pack(batch, rank=rank, ranks=ranks, zigzag=zigzag)
-    plan = Plan(layout.segments, choose_kernel(kernel), Replay(None, rank, ranks) if ranks > 1 else None)
+    ring, tokens = Replay(None, rank, ranks) if ranks > 1 else None, layout.input_ids.size
+    metadata = AttentionMetadata(layout.segments, noise(1).device, kernel, ring)
 
     def step() -> object:
-        q, k, v = (noise(plan.tokens, heads, DEPTH).detach().requires_grad_() for heads in (HEADS, KV_HEADS, KV_HEADS))
-        out = attend(q, k, v, plan, Options(DEPTH**-0.5))
-        return torch.autograd.grad(out, (q, k, v), q.detach())
+        q, k, v = (noise(tokens, heads, HEAD_DIM).detach().requires_grad_() for heads in (HEADS, KV_HEADS, KV_HEADS))
+        with mock.patch.object(Ring, "named", lambda name: ring):
+            out = metadata.attend(q, k, v, Options(HEAD_DIM**-0.5))
+            return torch.autograd.grad(out, (q, k, v), q.detach())
 
     step()
     return step
@@ -79,7 +83,7 @@ def main() -> None:
                     | {"share_of_even": round(whole / RANKS / max(by_rank), 3)}
                 )
                 print(*rows[-1].values(), flush=True)
-    shape = {"heads": HEADS, "kv_heads": KV_HEADS, "head_size": DEPTH}
+    shape = {"heads": HEADS, "kv_heads": KV_HEADS, "head_size": HEAD_DIM}
     record(args.out, rows, ["flash-attn-4"], rounds=args.rounds, calls=CALLS, lengths=WORKLOADS, **shape)
 
 

@@ -9,26 +9,47 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from . import weights
-from .checks import check_count, check_flag, check_positive, check_tensor
+from . import scoring, weights
+from .checks import check_count, check_flag, check_temperature, check_tensor
 from .distributed.group import Ring
 from .hf.structure import has_vision
 from .hf.unwrap import base_model, unwrapped
 from .layers import checkpointing
 from .layers.lora import adapter_off
-from .layout import read_batch
 from .loading import LoadOptions, load
 from .ops import DEFAULT_SAVED_BYTES
-from .probe import Capabilities, probe
+from .prepare import Preparation
 from .rollout import Request, Rollout, Sampler
-from .scoring import forward, images
-from .scoring.request import ForwardRequest, failing_together
+from .scoring.outputs import ActorOutput
 
 
 class Actor(nn.Module):
-    """A causal language model that returns the log-probabilities of given tokens. docs/api.md lists every option.
+    """A causal language model that returns the log-probabilities of given tokens.
 
     All parameters live in `model`, which a trainer may replace with a DeepSpeed, FSDP, DDP or compiled wrapper.
+
+    Args:
+        pretrain_or_model: a hub name, a model's or an adapter's folder, or a built model.
+        use_flash_attention_2: the same as `attn_implementation="flash_attention_2"`.
+        bf16: load in bf16. False keeps the checkpoint's dtype.
+        load_in_4bit: quantize the linear layers to bitsandbytes' NF4.
+        lora_rank: the rank of a new LoRA adapter; 0 adds none.
+        lora_alpha: that adapter's scale, times its rank.
+        lora_dropout: the dropout on that adapter's input.
+        target_modules: the layers to adapt: names, a regular expression or "all-linear". None is peft's default.
+        ds_config: DeepSpeed's configuration. At ZeRO stage 3 the weights are partitioned as they load.
+        device_map: as in transformers.
+        packing_samples: drop the padding, and run all samples as one row.
+        temperature: results are those of `softmax(logits / temperature)`.
+        use_liger_kernel: put Liger's norm, MLP and RoPE kernels into this model.
+        attn_implementation: the attention kernel. None takes the fastest that is correct.
+        param_dtype: "bf16", "fp16" or "fp32". It wins over `bf16`.
+        experts_implementation: transformers' kernel for a mixture of experts.
+        freeze_visual_encoder: train only the language model of a vision-language model.
+        share_prefixes: with packing, compute a common prefix once. None does so when it pays and changes no result.
+        max_saved_bytes: what the head may keep from one forward for its backward.
+        trust_remote_code: let the checkpoint's own code run.
+        model_kwargs: further keywords for `from_pretrained`.
     """
 
     def __init__(
@@ -57,7 +78,7 @@ class Actor(nn.Module):
         model_kwargs: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.temperature = check_positive("temperature", temperature)
+        self.temperature = check_temperature("temperature", temperature)
         self.max_saved_bytes = check_count("max_saved_bytes", max_saved_bytes)
         self.packing_samples = check_flag("packing_samples", packing_samples)
         self.share_prefixes = None if share_prefixes is None else check_flag("share_prefixes", share_prefixes)
@@ -82,10 +103,10 @@ class Actor(nn.Module):
             trust_remote_code=trust_remote_code,
             model_kwargs=model_kwargs,
         )
-        self.model = load(pretrain_or_model, options)
+        self.model, changes = load(pretrain_or_model, options)
         self.is_vlm = has_vision(base_model(self.model).config)
         self._attention = options.attention
-        self._capabilities: Capabilities | None = None
+        self._preparation = Preparation(changes)
         self._sampler: Sampler | None = None
 
     def forward(
@@ -105,44 +126,45 @@ class Actor(nn.Module):
     ) -> Any:
         """Scores `sequences` (B, S). Column t of a (B, S - 1) result belongs to token t + 1, and is 0 if unscored.
 
-        Returns fp32 log-probabilities: (B, A) for an `action_mask` (B, A) over the last A tokens, or (B, S - 1)
-        with `return_logprobs`. `return_output` makes that a pair with an output that holds `entropy`, `logits`
-        and `aux_loss` as asked for; on its own it returns just the output, with logits. `mm_inputs` are what a
-        vision-language model's processor returns beside the token ids and the attention mask.
+        Args:
+            sequences: token ids. Padding may be anywhere, and may hold any id.
+            action_mask: (B, A), which of the last A tokens to score.
+            attention_mask: (B, S), 0 at padding.
+            return_output: also return an output with `entropy`, `logits` and `aux_loss`, as far as asked for.
+            allgather_logits: with packing, give logits as (B, S, V) and not as (1, real tokens, V).
+            return_logprobs: without `action_mask`, score every token.
+            ring_attn_group: a process group over which to split the packed batch. Its ranks all make this call.
+            packed_seq_lens: the lengths of the samples inside a single row.
+            return_entropy: put the entropy (B, S - 1) in the output.
+            return_logits: put the untempered logits in the output.
+            mm_inputs: what a vision-language model's processor returns beside the ids and the attention mask.
+
+        Returns:
+            fp32 log-probabilities, (B, A) or (B, S - 1), paired with the output under `return_output`.
+            If no token is to be scored, the output alone, with logits.
         """
         wants_log_probs = action_mask is not None or bool(return_logprobs)
-        call = ForwardRequest(
-            log_probs=wants_log_probs,
-            entropy=bool(return_entropy),
-            output=bool(return_output),
+        readout = scoring.LogProbReadout(self.temperature, bool(return_entropy), self.max_saved_bytes)
+        request = scoring.ForwardRequest(
+            readout=readout if wants_log_probs or return_entropy else None,
             logits=bool(return_logits) or not wants_log_probs,
             padded_logits=bool(allgather_logits) or not self.packing_samples,
+            aux_loss=bool(return_output),
             packing=self.packing_samples,
             share=self.share_prefixes,
-            temperature=self.temperature,
-            max_saved_bytes=self.max_saved_bytes,
+            attn_implementation=self._attention,
+            ring=None if ring_attn_group is None else Ring.of(ring_attn_group),
+            refusal=None if return_output else _why_output_is_needed(wants_log_probs, return_entropy, return_logits),
         )
-        ring = None if ring_attn_group is None else Ring.of(ring_attn_group)
-        device = sequences.device if isinstance(sequences, Tensor) else torch.device("cpu")
-        with failing_together(ring, device):
-            check_tensor("sequences", sequences)
-            mm_inputs = images.check_inputs(self.model, mm_inputs, self.packing_samples)
-            capabilities = self._probed(device)
-            call.check(capabilities, ring)
-            batch = read_batch(sequences, attention_mask, action_mask, packed_seq_lens, capabilities.limits)
-        if ring is not None:
-            ring.agree(call.digest(batch, capabilities), device)
-            ring = ring if ring.size > 1 else None
+        inputs = scoring.Inputs(sequences, attention_mask, action_mask, packed_seq_lens, mm_inputs)
+        output = ActorOutput(scoring.forward(self.model, inputs, request, self._preparation))
 
-        layout = call.lay_out(batch, capabilities, ring)
-        computed = forward.run(self.model, capabilities, call, layout, ring, self._attention, device, mm_inputs)
-        log_probs, output = forward.restore(computed, call, layout, ring)
-
-        if log_probs is None or not call.log_probs:
+        log_probs = output.pop("log_probs", None)
+        if log_probs is None or not wants_log_probs:
             return output
         if action_mask is not None:
             log_probs = log_probs[:, log_probs.shape[1] - action_mask.shape[1] :].contiguous()
-        return (log_probs, output) if call.output else log_probs
+        return (log_probs, output) if return_output else log_probs
 
     def generate(
         self,
@@ -163,20 +185,30 @@ class Actor(nn.Module):
 
         By default tokens come from the distribution that `forward` scores. Of the checkpoint's generation config
         only the EOS and padding ids are used. With sharded weights, call it on every rank.
+
+        Args:
+            input_ids: the prompts. Padding may be anywhere.
+            attention_mask: (B, P), 0 at padding.
+            max_new_tokens: the longest response.
+            n: responses to each prompt.
+            do_sample: False is greedy.
+            temperature: by default the Actor's own.
+            top_k: sample from this many of the likeliest tokens.
+            top_p: sample from the likeliest tokens that together have this probability.
+            eos_token_id: the id or ids that end a response; `[]` never stops.
+            pad_token_id: by default the checkpoint's, else the first EOS.
+            pad_to_max: pad responses to `max_new_tokens`, not to the longest one.
         """
         temperature = self.temperature if temperature is None else temperature
         request = Request(
             max_new_tokens, n, do_sample, temperature, top_k, top_p, eos_token_id, pad_token_id, pad_to_max
         )
-        capabilities = self._probed(check_tensor("input_ids", input_ids).device)
+        device = check_tensor("input_ids", input_ids).device
+        with self._preparation.reporting():
+            capabilities = self._preparation.capabilities(self.model, device, self.packing_samples)
         if self._sampler is None or self._sampler.capabilities is not capabilities:
             self._sampler = Sampler(capabilities)
         return self._sampler.generate(self.model, input_ids, attention_mask, request)
-
-    def _probed(self, device: torch.device) -> Capabilities:
-        if self._capabilities is None or not self._capabilities.describes(self.model, self.packing_samples):
-            self._capabilities = probe(self.model, device, self.packing_samples)
-        return self._capabilities
 
     def reference(self) -> AbstractContextManager[None]:
         """Within this context the Actor is the model it started from: adapter off, no dropout, no gradient."""
@@ -200,11 +232,24 @@ class Actor(nn.Module):
         self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, *, keep_layers: int = 0
     ) -> None:
         """Recomputes each layer in backward, but for the last `keep_layers`. Not reentrant unless told so."""
-        checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers)
+        with self._preparation.reporting():
+            checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers)
 
     def gradient_checkpointing_disable(self) -> None:
+        """Keeps every layer's activations for backward."""
         checkpointing.disable(base_model(self.model))
 
     def print_trainable_parameters(self) -> None:
+        """Prints how many parameters are trained, and how many there are."""
         trainable, total = PeftModel.get_nb_trainable_parameters(unwrapped(self.model))
         print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")
+
+
+def _why_output_is_needed(log_probs: bool, entropy: bool, logits: bool) -> str | None:
+    """What is wrong with a forward that asks for these without `return_output`."""
+    if not log_probs:
+        return "Nothing was asked for; pass action_mask, return_logprobs=True or return_output=True."
+    if entropy or logits:
+        flag = "return_entropy" if entropy else "return_logits"
+        return f"{flag}=True puts its result in the output; pass return_output=True as well."
+    return None

@@ -20,7 +20,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def device():
-    """The GPU where there is one, so that the same tests cover the kernels and their twins."""
+    """The GPU where there is one, so that the same tests cover the kernels and their references."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

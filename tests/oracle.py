@@ -1,11 +1,12 @@
 """The stock model, one sample at a time, and the comparison of an Actor with it."""
 
+import logging
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 
-from openrlhf_actor.layers import lm_head
+from openrlhf_actor.scoring import readouts
 
 from .tiny import VOCABULARY
 
@@ -98,5 +99,20 @@ def assert_matches(actor, stock, batch=None, tolerance=1e-4, **options):
 
 @contextmanager
 def counting_fused_calls():
-    with mock.patch.object(lm_head, "linear_logprobs", wraps=lm_head.linear_logprobs) as operator:
+    with mock.patch.object(readouts, "linear_logprobs", wraps=readouts.linear_logprobs) as operator:
         yield operator
+
+
+@contextmanager
+def logged():
+    """Yields a list that receives the package's INFO messages."""
+    logger, handler, messages = logging.getLogger("openrlhf_actor"), logging.Handler(), []
+    handler.emit = lambda record: messages.append(record.getMessage()) if record.levelno == logging.INFO else None
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

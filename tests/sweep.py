@@ -14,14 +14,14 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from openrlhf_actor import Actor
-from openrlhf_actor.layers import lm_head
 
-from .oracle import gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from .oracle import gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
 from .tiny import tiny_config, twin_models
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARK = "<!-- python -m tests.sweep writes everything below -->\n"
 TOLERANCE = 1e-3
+HEAD_PATHS = {"fused": "Head: fused", "scored rows": "Head: logits of", "full logits": "Head: full"}
 # What the general shrinking in tiny.py does not get right.
 OVERRIDES = {
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -59,7 +59,8 @@ def verdict(model_type, want, want_gradients, **options):
     model = build(model_type)[0]
     try:
         actor = Actor(model, temperature=0.7, **options)
-        got = scores(actor, *ragged_batch())
+        with logged() as log:
+            got = scores(actor, *ragged_batch())
         errors = float((got.detach() - want).abs().max()), gradient_error(gradients(model, got), want_gradients)
     except ValueError as error:
         if type(model).__name__ not in str(error):
@@ -67,9 +68,8 @@ def verdict(model_type, want, want_gradients, **options):
         return "refused: " + str(error).split(": ", 1)[-1].split(". Turn")[0].split(";")[0], None
     if not all(error < TOLERANCE for error in errors):
         return f"WRONG by {errors}", None
-    if actor._capabilities.logit_transform is None:
-        return "matches", "full logits"
-    return "matches", "fused" if lm_head.is_fusable(lm_head.output_layer(model)) else "scored rows"
+    [path] = [name for name, message in HEAD_PATHS.items() if any(line.startswith(message) for line in log)]
+    return "matches", path
 
 
 def examine(model_type):

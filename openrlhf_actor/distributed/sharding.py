@@ -8,11 +8,12 @@ from torch.distributed.fsdp import FSDPModule
 
 
 def without_fsdp(module: nn.Module) -> nn.Module:
+    """The module inside an FSDP 1 wrapper, or the module itself."""
     return getattr(module, "_fsdp_wrapped_module", module)
 
 
 def is_partitioned(model: nn.Module) -> bool:
-    """By ZeRO-3."""
+    """Whether ZeRO-3 has partitioned any of the model's parameters."""
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 

@@ -28,7 +28,7 @@ def structural_copy(module: nn.Module, convert: Callable[[Tensor], Tensor] = lam
 
 
 def meta_copy(model: nn.Module) -> Any:
-    """A structural_copy with its own configs, whose parameters have no storage."""
+    """A structural copy with its own configs, whose parameters have no storage."""
     made: dict[int, nn.Parameter] = {}  # tied parameters stay tied
 
     def empty(parameter: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
 from .unwrap import base_model
 
@@ -15,12 +15,36 @@ _EXPERTS = re.compile("expert|router|moe")
 _POSITION_TABLE = re.compile(r"(.*\.)?(wpe|positions?_embed(ding)?s?|embed_positions|pos_encoding)")
 
 
+def decoder_layers(model: nn.Module) -> list[Any]:
+    """The language model's transformer blocks, in order. A visual encoder's are not among them."""
+    return [module for module in decoder_modules(model) if isinstance(module, GradientCheckpointingLayer)]
+
+
+def decoder_modules(model: nn.Module) -> list[Any]:
+    """Every module of the language model, without its head."""
+    return list(base_model(model).get_decoder().modules())
+
+
+def expert_blocks(model: nn.Module) -> list[nn.Module]:
+    """The modules that route tokens to experts."""
+    return [
+        module
+        for module in model.modules()
+        if "experts" in module._modules or type(module).__name__.lower().endswith(("moe", "moeblock"))
+    ]
+
+
+def output_layer(model: nn.Module) -> nn.Module | None:
+    return base_model(model).get_output_embeddings()
+
+
 def has_vision(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
 def has_router(model: nn.Module) -> bool:
-    """The config alone does not tell: some describe a dense model, which then fails when asked for router logits."""
+    """Whether the model can be asked for router logits."""
+    # The config alone does not tell: some describe a dense model, which then fails when asked.
     asked = any(hasattr(config, "output_router_logits") for config in configs(model))
     return asked and any(_EXPERTS.search(name) for name, _ in model.named_modules())
 
@@ -64,7 +88,7 @@ def adapter_layers(model: nn.Module) -> list[Any]:
 
 
 def has_activated_lora(base: nn.Module) -> bool:
-    """Such an adapter switches on where it finds its invocation tokens in the input."""
+    """Whether an adapter switches on only where it finds its invocation tokens in the input."""
     return any(
         getattr(adapter, "alora_invocation_tokens", None) for adapter in getattr(base, "peft_config", {}).values()
     )

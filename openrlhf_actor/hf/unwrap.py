@@ -34,6 +34,18 @@ def outermost(model: nn.Module) -> nn.Module:
     return next(foreign, model)
 
 
+def path_to(model: nn.Module, target: nn.Module) -> list[nn.Module]:
+    """The modules from `model` down to `target`, both included; none if it is not there."""
+    if model is target:
+        return [model]
+    return next(([model, *path] for child in model.children() if (path := path_to(child, target))), [])
+
+
+def wrappers(model: nn.Module) -> list[nn.Module]:
+    """The modules whose output is the model's: the trainer's wrappers from the outside in, then `unwrapped`."""
+    return path_to(model, unwrapped(model))
+
+
 def callable_alone(model: nn.Module) -> nn.Module:
     """What to call outside a training step, where DDP would communicate and torch.compile recompile."""
     return model if needs_wrapper(model) else outermost(model)

@@ -6,7 +6,7 @@ import warnings
 from typing import Any, ClassVar
 
 from .. import actor
-from ..ops.attention.backends import require_kernel
+from ..ops.attention import require
 
 
 class _StandsForAll(type):
@@ -25,7 +25,7 @@ class Actor(actor.Actor, metaclass=_StandsForAll):
         options.setdefault("trust_remote_code", self.trusts_remote_code)
         if options.get("attn_implementation") == "flash_attention_2":  # their default, which packing also forces
             try:
-                require_kernel("flash_attention_2")
+                require("flash_attention_2")
             except ImportError as error:
                 options["attn_implementation"] = None
                 warnings.warn(

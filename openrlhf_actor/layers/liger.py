@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers.activations import ACT2FN
 
-from ..hf.structure import model_name, text_config
+from ..hf.structure import decoder_modules, model_name, text_config
 
 _ROPE = "apply_rotary_pos_emb"
 
@@ -40,9 +40,18 @@ def has_device() -> bool:
     return torch.cuda.is_available()
 
 
+def supports(model: Any) -> bool:
+    return text_config(model).model_type in _FAMILIES and bool(_layers(model))
+
+
+def is_applied(model: Any) -> bool:
+    """Whether `apply` has changed this model."""
+    forwards = (vars(module).get(name) for module in model.modules() for name in ("forward", "_old_forward"))
+    return any(isinstance(f, partial) and f.func.__module__ == f"{__name__}_layers" for f in forwards)
+
+
 def check_model(model: Any) -> None:
-    kind = text_config(model).model_type
-    if kind not in _FAMILIES or not _layers(model):
+    if not supports(model):
         raise ValueError(
             f"use_liger_kernel=True does not support {model_name(model)}; leave it out. "
             f"It supports transformers' own code for {', '.join(sorted(_FAMILIES))}."
@@ -50,6 +59,7 @@ def check_model(model: Any) -> None:
 
 
 def apply(model: Any) -> None:
+    """Gives the language model's norms, gated MLPs and attention layers forwards that call Liger's kernels."""
     from . import liger_layers
 
     family = _FAMILIES[text_config(model).model_type]
@@ -77,9 +87,7 @@ def _layers(model: Any) -> list[Any]:
     package = type(text_config(model)).__module__.rpartition(".")[0]
     if not package.startswith("transformers.models."):
         return []
-    return [
-        module for module in model.get_decoder().modules() if type(module).forward.__module__.startswith(f"{package}.")
-    ]
+    return [module for module in decoder_modules(model) if type(module).forward.__module__.startswith(f"{package}.")]
 
 
 def _set_forward(layer: nn.Module, function: Callable[..., Any], *settings: Any) -> None:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 
 def _spend(ctx: Any) -> None:
-    """Liger's gates write their gradients over their saved inputs, so a second backward would be wrong."""
+    """Raises on a second backward through one gate."""
+    # Liger's gates write their gradients over their saved inputs, so it would be wrong.
     if hasattr(ctx, "spent"):
         raise RuntimeError(
             "With use_liger_kernel=True a forward supports one backward; add the losses up, or run the forward again."

@@ -1,9 +1,10 @@
-"""Scores tokens inside the model's own output layer.
+"""The forward of a model's output layer: installed once, and driven by a request.
 
-Under ZeRO-3 and FSDP that layer's weight is whole only during the layer's call, and its gradient is reduced by
-hooks on what the call returns. So the operator runs as that call, and its result leaves through the model's output.
+Under ZeRO-3 and FSDP that layer's weight is whole only during the layer's call, and engines hook the gradients of what
+the layer and the model return. So per-token results are computed inside that call, and leave as the model's "logits".
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,110 +14,123 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.sharding import without_fsdp
-from ..hf.unwrap import base_model, unwrapped
-from ..ops import linear_logprobs
+from ..hf.structure import output_layer
+from ..hf.unwrap import unwrapped
+
+HeadOutputs = dict[str, Tensor]  # by name, each (M, ...): one entry for each scored row
 
 
 @dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its output layer's result: `softcap * tanh(scale * z / softcap)`."""
+class HeadRequest:
+    """What the output layer does during one call of the model. The functions get the layer and its input."""
 
-    scale: float
-    softcap: float | None
-
-
-def output_layer(model: nn.Module) -> nn.Module | None:
-    return base_model(model).get_output_embeddings()
+    rows: Tensor | None = None  # flat positions; the layer works on these alone, as (1, M, H)
+    logits: Callable[[Any, Tensor], Tensor] | None = None  # runs in the place of the layer's own forward
+    per_token: Callable[[Any, Tensor], HeadOutputs] | None = None  # likewise, for results that are not logits
 
 
-def is_fusable(layer: nn.Module) -> bool:
-    """Adapters, quantized layers and offloading hooks all expose `.weight`, but compute something else."""
-    inner = without_fsdp(layer)
-    if type(inner).forward is not nn.Linear.forward or "forward" in vars(inner):
-        return False
-    return type(inner.weight) in (nn.Parameter, Tensor) or hasattr(inner.weight, "device_mesh")
+class LMHead:
+    """An output layer's `forward`. Without a request it is the layer's own."""
 
+    __slots__ = ("_delivered", "_layer", "_outputs", "_own_forward", "_request")
 
-@contextmanager
-def replaced(
-    layer: nn.Module, forward: Callable[[Tensor], Tensor], after: Callable[[Tensor], Tensor]
-) -> Iterator[None]:
-    """Runs `forward` as the layer, within all of its hooks, and then `after` on what comes out of them."""
-    inner = without_fsdp(layer)
-    own = vars(inner).get("forward")
-    inner.forward = torch.compiler.disable(forward)
-    try:
-        with layer.register_forward_hook(torch.compiler.disable(lambda module, args, out: after(out))):
+    def __init__(self, layer: nn.Module, own_forward: Any) -> None:
+        self.__setstate__((layer, own_forward))
+
+    def __getstate__(self) -> tuple[Any, Any]:
+        return self._layer(), self._own_forward
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        layer, self._own_forward = state
+        # Weak, or the layer's weight would outlive the model until the next garbage collection.
+        self._layer: Any = type(None) if layer is None else weakref.ref(layer)
+        self._request: HeadRequest | None = None
+        self._outputs: HeadOutputs = {}
+        self._delivered = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._plain(*args, **kwargs) if self._request is None else self._serve(*args, **kwargs)
+
+    def why_cannot_fuse(self) -> str | None:
+        """Why the layer is not just `hidden @ weight.T + bias`. Adapters and quantized layers expose `.weight` too."""
+        layer = self._layer()
+        if type(layer).forward is not nn.Linear.forward:
+            return f"the output layer is a {type(layer).__module__}.{type(layer).__name__}, not a plain nn.Linear"
+        if self._own_forward is not None:
+            return "the output layer's forward has been replaced, as offloading and device_map do"
+        if type(layer.weight) not in (nn.Parameter, Tensor) and not hasattr(layer.weight, "device_mesh"):
+            return f"the output layer's weight is a {type(layer.weight).__name__}"
+        return None
+
+    @contextmanager
+    def serving(self, request: HeadRequest) -> Iterator[None]:
+        """Calls of the model within this block follow `request`."""
+        self._request = request
+        try:
             yield
-    finally:
-        del inner.forward
-        if own is not None:
-            inner.forward = own
+        finally:
+            self._request, self._outputs, self._delivered = None, {}, False
+
+    def collect(self, logits: Tensor) -> HeadOutputs:
+        """Names the results of a `per_token` request, given the `logits` that the model returned in that block."""
+        if not self._delivered:
+            raise RuntimeError("The model did not call its output layer; build a new Actor for the changed model.")
+        if logits.dtype != torch.float32:
+            raise TypeError(f"actor.model casts its outputs to {logits.dtype}, which rounds them; unset output_dtype.")
+        floats = self._floats()
+        parts = zip(floats.items(), logits.split([t.numel() for t in floats.values()]), strict=True)
+        return self._outputs | {name: part.view(sent.shape) for (name, sent), part in parts}
+
+    def deliver(self, model: nn.Module, args: Any, output: Any) -> None:
+        """The model's first forward hook: puts per-token results in the place of the logits."""
+        if self._request is not None:
+            self._deliver(output)
+
+    def _plain(self, *args: Any, **kwargs: Any) -> Any:
+        if self._own_forward is not None:
+            return self._own_forward(*args, **kwargs)
+        layer = self._layer()
+        return type(layer).forward(layer, *args, **kwargs)
+
+    @torch.compiler.disable
+    def _serve(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        request: Any = self._request
+        if request.rows is not None:
+            hidden = hidden.flatten(0, 1)[request.rows.to(hidden.device)][None]
+        if request.logits is not None:
+            return request.logits(self._layer(), hidden)
+        if request.per_token is None:
+            return self._plain(hidden, *args, **kwargs)
+        self._outputs = request.per_token(self._layer(), hidden[0])
+        # The model scales and caps this empty tensor. Its gradient tells an engine to gather the weight for backward.
+        return torch.cat([t.flatten()[:0] for t in self._floats().values()]).view(1, 1, 0)
+
+    @torch.compiler.disable
+    def _deliver(self, output: Any) -> None:
+        if self._outputs and not self._delivered:
+            # One tensor, since DeepSpeed waits for a gradient on every member of a tuple. Adding the empty one's
+            # sum makes autograd run the engine's hooks on it before the head's backward.
+            joined = torch.cat([t.flatten().float() for t in self._floats().values()])
+            output["logits"], self._delivered = joined + output["logits"].sum().to(joined.device), True
+
+    def _floats(self) -> HeadOutputs:
+        return {name: t for name, t in self._outputs.items() if t.is_floating_point()}
 
 
-@contextmanager
-def on_rows(layer: nn.Module, rows: Tensor) -> Iterator[None]:
-    """The layer sees only `rows` of its flattened input, as (1, M, H)."""
+def install(model: nn.Module) -> LMHead | None:
+    """Returns the head of the model's output layer, if it has one. Installs it unless it is in place."""
+    if (layer := output_layer(model)) is None:
+        return None
+    layer, root = without_fsdp(layer), unwrapped(model)
+    head = vars(layer).get("forward")
+    if not isinstance(head, LMHead):
+        head = vars(layer)["forward"] = LMHead(layer, head)
+    elif head._layer() is not layer:  # a shallow copy of another layer
+        head = vars(layer)["forward"] = LMHead(layer, head._own_forward)
 
-    def select(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return args[0].flatten(0, 1)[rows.to(args[0].device)][None], *args[1:]
-
-    with layer.register_forward_pre_hook(torch.compiler.disable(select), prepend=True):
-        yield
-
-
-def fused(
-    model: nn.Module,
-    inputs: dict[str, Any],
-    layer: nn.Module,
-    labels: Tensor,
-    post: LogitTransform,
-    temperature: float,
-    max_saved_bytes: int,
-) -> Any:
-    """The model's output, with log-probabilities and entropy, fp32 (2, M), in the place of its logits."""
-    linear: Any = without_fsdp(layer)
-    computed: list[Tensor] = []
-    returned: list[Tensor] = []
-
-    def score(hidden: Tensor) -> Tensor:
-        pair: Any = linear_logprobs(
-            hidden[0],
-            linear.weight,
-            labels,
-            bias=linear.bias,
-            temperature=temperature,
-            logit_scale=post.scale,
-            softcap=post.softcap,
-            return_entropy=True,
-            max_saved_bytes=max_saved_bytes,
-        )
-        scores = torch.stack(pair)  # one tensor: DeepSpeed waits for a gradient on every member of a tuple
-        computed.append(scores.detach().clone())
-        return scores
-
-    def take(scores: Tensor) -> Tensor:
-        returned.append(scores)
-        return scores.new_empty(1, len(labels), 0)  # for the model's own scaling and capping
-
-    def deliver(module: nn.Module, args: Any, output: Any) -> None:
-        output["logits"] = returned.pop()
-
-    with (
-        replaced(layer, score, take),
-        unwrapped(model).register_forward_hook(torch.compiler.disable(deliver), prepend=True),
-    ):
-        output = model(**inputs)
-    if (dtype := output["logits"].dtype) != torch.float32:
-        raise TypeError(f"actor.model casts its outputs to {dtype}, which rounds log-probs; unset output_dtype.")
-    if not same_values(output["logits"], computed.pop().to(output["logits"].device)):
-        raise RuntimeError(
-            "A hook on actor.model or on its output layer edits the logits, which the fused head does not build; "
-            "register it on the output layer, before the Actor's first forward."
-        )
-    return output
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """Whether `a` has the bits of the fp32 tensor `b`, NaN included."""
-    return a.dtype == b.dtype and torch.equal(a.view(torch.int32), b.view(torch.int32))
+    hooks = root._forward_hooks
+    if next(iter(hooks.values()), None) != head.deliver:  # it goes before any hook that reads the logits
+        for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), LMHead)]:
+            del hooks[key]
+        root.register_forward_hook(head.deliver, prepend=True)
+    return head

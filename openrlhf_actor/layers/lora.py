@@ -15,7 +15,8 @@ _WRAPPED = ("base_layer.", "original_module.", "token_adapter.base_layer.")
 
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
-    """peft's `disable_adapter` also rewrites `requires_grad`, which FSDP reads and a trainer may have set."""
+    """Runs a block with the adapter off, in evaluation mode and without gradients."""
+    # peft's `disable_adapter` also rewrites `requires_grad`, which FSDP reads and a trainer may have set.
     layers = adapter_layers(model)
     if reason := _why_cannot_disable(model):
         raise ValueError(f"reference() turns an adapter off, but {reason}; load the reference as a second Actor.")

@@ -1,12 +1,15 @@
-"""A mixture of experts' load-balancing loss, for tokens that are shared between samples or spread over a ring."""
+"""Mixtures of experts: their kernel, their ZeRO-3 leaves, and their load-balancing loss over shared tokens."""
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..distributed.group import Ring
+from ..hf.clone import own_configs
+from ..hf.structure import expert_blocks, model_name, text_config
 from . import checkpointing
 
 
@@ -39,7 +42,8 @@ def find_top_k(router_logits: Sequence[Tensor] | None, aux_loss: Tensor) -> int 
 
 
 def warn_if_untrainable(model: nn.Module, router_logits: Sequence[Tensor]) -> None:
-    """Router logits are recorded in a layer's first run, which reentrant checkpointing makes without gradients."""
+    """Warns if `aux_loss` can have no gradient."""
+    # Router logits are recorded in a layer's first run, which reentrant checkpointing makes without gradients.
     cut_off = torch.is_grad_enabled() and not all(t.requires_grad for t in router_logits)
     if cut_off and checkpointing.is_active(model) and any(p.requires_grad for p in model.parameters()):
         warnings.warn(
@@ -47,3 +51,20 @@ def warn_if_untrainable(model: nn.Module, router_logits: Sequence[Tensor]) -> No
             'pass gradient_checkpointing_kwargs={"use_reentrant": False}.',
             stacklevel=2,
         )
+
+
+def set_implementation(model: Any, name: str) -> None:
+    """Switches this model, and no other, to one of transformers' kernels for experts."""
+    if not expert_blocks(model):
+        raise ValueError(f"experts_implementation={name!r}, but {model_name(model)} has no experts; leave it out.")
+    own_configs(model)
+    model.set_experts_implementation(name)
+    if text_config(model)._experts_implementation != name:
+        raise ValueError(f"{model_name(model)} cannot switch to experts_implementation={name!r}; leave it out.")
+
+
+def mark_leaves(model: nn.Module) -> None:
+    """Has ZeRO-3 gather each block of experts whole."""
+    # Otherwise ranks that route to different experts wait for each other.
+    for block in expert_blocks(model):
+        vars(block)["_z3_leaf"] = True  # what deepspeed.utils.set_z3_leaf_module does, without the import

@@ -1,8 +1,9 @@
 """Checks a caller's tensors, and reduces them to the real tokens."""
 
 import hashlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,16 @@ class Batch:
     batch_index: Indices  # (T,) flat positions in (B, S)
     bounds: Indices  # (samples + 1,) offsets into tokens
     scored: Indices  # the tokens whose log-probability is wanted; none starts a sample
+    # (T,) Equal where two tokens with the same history are computed alike. None: their ids say so.
+    share_keys: Indices | None = None
+    # Like `scored`. Equal where the head gets the same inputs beside the label. None: it gets no others.
+    head_keys: Indices | None = None
+
+    def distinguished_by(self, values: Indices) -> "Batch":
+        """Returns the batch with `values` (T, ...) mixed into its share keys: tokens that differ there stay apart."""
+        keys = self.tokens if self.share_keys is None else self.share_keys
+        table = np.column_stack([keys, values.reshape(len(keys), math.prod(values.shape[1:]))])
+        return replace(self, share_keys=np.unique(table, return_inverse=True, axis=0)[1].reshape(-1))
 
     @property
     def lengths(self) -> Indices:
@@ -45,8 +56,8 @@ class Batch:
 
     def digest(self) -> bytes:
         digest = hashlib.sha1(repr((self.shape, len(self.tokens), len(self.bounds))).encode(), usedforsecurity=False)
-        for array in self.tokens, self.batch_index, self.bounds, self.scored:
-            digest.update(array.data)
+        for array in self.tokens, self.batch_index, self.bounds, self.scored, self.share_keys, self.head_keys:
+            digest.update(b"none" if array is None else array.data)
         return digest.digest()
 
 
@@ -56,6 +67,7 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
 
 
 def offsets(lengths: Indices) -> Indices:
+    """The running sum from 0, one longer than `lengths`."""
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
 
 
@@ -66,7 +78,10 @@ def read_batch(
     packed_seq_lens: Sequence[int] | Tensor | None = None,
     limits: Limits = Limits(),
 ) -> Batch:
-    """Without `action_mask`, every token that follows another is scored. Padding may hold any id."""
+    """Checks a padded batch and copies it to the host, which waits for the device.
+
+    Without `action_mask`, every token that follows another is scored. Padding may hold any id.
+    """
     if check_token_ids("sequences", sequences).ndim != 2 or 0 in sequences.shape:
         raise ValueError(f"sequences has shape {tuple(sequences.shape)}; pass (batch, length), with neither size 0.")
     rows, width = sequences.shape
@@ -115,7 +130,7 @@ def _actions(action_mask: Tensor, rows: int, width: int) -> NDArray[np.bool_]:
 
 
 def _declared_bounds(declared: Sequence[int] | Tensor, batch_index: Indices, rows: int, width: int) -> Indices:
-    """The lengths may count the row's columns or only its real tokens."""
+    """Turns `packed_seq_lens` into offsets into the real tokens. It may count the row's columns, or only those."""
     listed = declared.tolist() if isinstance(declared, Tensor | np.ndarray) else declared
     if not isinstance(listed, Sequence):
         raise TypeError(f"packed_seq_lens={declared!r} is not a sequence; pass a list of sample lengths.")
@@ -126,8 +141,8 @@ def _declared_bounds(declared: Sequence[int] | Tensor, batch_index: Indices, row
         return np.searchsorted(batch_index, bounds)
     if bounds[-1] != len(batch_index):
         raise ValueError(
-            f"packed_seq_lens adds up to {bounds[-1]}, but the row has {width} columns and {len(batch_index)} real tokens; "
-            "make it add up to either."
+            f"packed_seq_lens adds up to {bounds[-1]}, but the row has {width} columns and {len(batch_index)} real "
+            "tokens; make it add up to either."
         )
     return bounds
 

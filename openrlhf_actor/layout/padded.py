@@ -7,10 +7,10 @@ from .layout import Layout, Segments
 
 
 def pad(batch: Batch) -> Layout:
-    """With all padding on the right, any causal model sees each sample as if it were alone.
+    """Lays the batch out with one sample in each row, and all padding on the right.
 
-    Masks and position ids cannot promise that: recurrent layers carry padding in their state,
-    windows count it, and some models ignore position ids.
+    Then any causal model sees each sample as if it were alone. Masks and position ids cannot promise that:
+    recurrent layers carry padding in their state, windows count it, and some models ignore position ids.
     """
     lengths = batch.lengths
     shape = max(1, len(lengths)), int(lengths.max(initial=1))
@@ -27,7 +27,7 @@ def pad(batch: Batch) -> Layout:
         input_ids=input_ids,
         position_ids=None,
         multiplicity=multiplicity,
-        segments=Segments(bounds, bounds, None),
+        segments=Segments(bounds, bounds, None, np.full(shape[0], -1)),
         packed_index=packed_index,
         rows=rows,
         labels=labels,

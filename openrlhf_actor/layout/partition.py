@@ -1,4 +1,4 @@
-"""Deals samples out to the ranks of a ring. A sample's work is its positions from `start` to `stop`."""
+"""Partitions samples among the ranks of a ring. A sample's work is its positions from `start` to `stop`."""
 
 import numpy as np
 
@@ -18,16 +18,16 @@ def zigzag(starts: Indices, stops: Indices, ranks: int) -> Indices:
     """Even tokens and even attention work, as rows of (rank, sample, start, stop).
 
     What is left of the samples is lined up by mean cost. Each rank in turn takes cheap tokens from the front
-    and dear ones from the back, in the proportion that gives it an even share of the work. One sample is thus cut
+    and costly ones from the back, in the proportion that gives it an even share of the work. One sample is thus cut
     into an early and a late chunk for each rank. In a mixed batch most samples stay whole, which matters because
     a rank reads all of a piece's history however few queries the piece has.
     """
-    # Each cut adds a history to read, so the whole work is known only after dealing. The first deal ignores keys.
+    # Each cut adds a history to read, so the whole work is known only after partitioning. The first try ignores keys.
     work, tries = _work(starts, stops, 0), []
     for key_work in 0, _KEY_WORK, _KEY_WORK:
-        dealt = _deal(starts, stops, ranks, work.sum(), key_work)
-        work = np.bincount(dealt[:, 0], _work(dealt[:, 2], dealt[:, 3], _KEY_WORK), ranks).astype(np.int64)
-        tries.append((work.max(), dealt))
+        pieces = _partition(starts, stops, ranks, work.sum(), key_work)
+        work = np.bincount(pieces[:, 0], _work(pieces[:, 2], pieces[:, 3], _KEY_WORK), ranks).astype(np.int64)
+        tries.append((work.max(), pieces))
     return min(tries, key=lambda tried: tried[0])[1]
 
 
@@ -36,8 +36,9 @@ def _work(starts: Indices, stops: Indices, key_work: int) -> Indices:
     return (stops**2 - starts**2 + key_work * stops) * (starts < stops)
 
 
-def _deal(starts: Indices, stops: Indices, ranks: int, work: int, key_work: int) -> Indices:
-    starts, stops, dealt = starts.copy(), stops.copy(), []
+def _partition(starts: Indices, stops: Indices, ranks: int, work: int, key_work: int) -> Indices:
+    """One try of `zigzag`, which shares out `work` in all."""
+    starts, stops, pieces = starts.copy(), stops.copy(), []
     for rank in range(ranks):
         order = np.flatnonzero(starts < stops)
         order = order[np.argsort((starts + stops)[order], kind="stable")]
@@ -47,10 +48,12 @@ def _deal(starts: Indices, stops: Indices, ranks: int, work: int, key_work: int)
         front = quota if quota == total else _balanced_front(lo, hi, quota, work / (ranks - rank), key_work)
         early, late = (_pieces(rank, order, lo, hi, *span) for span in [(0, front), (total - quota + front, total)])
         starts[early[:, 1]], stops[late[:, 1]] = early[:, 3], late[:, 2]
-        mine = np.concatenate([early, late])[::-1]  # the dearest first, so that short ones fill the kernel's last wave
+        mine = np.concatenate([early, late])[
+            ::-1
+        ]  # the costliest first, so that short ones fill the kernel's last wave
         work -= _work(mine[:, 2], mine[:, 3], key_work).sum()
-        dealt.append(mine)
-    return np.concatenate(dealt)
+        pieces.append(mine)
+    return np.concatenate(pieces)
 
 
 def _pieces(rank: int, samples: Indices, starts: Indices, stops: Indices, first: int, last: int) -> Indices:

@@ -18,15 +18,16 @@ class SharedPrefix(NamedTuple):
 
     sample: int
     copy: slice  # of plain order
-    original: slice  # may itself be a copy, in an earlier loan
+    original: slice  # may itself be a copy, of an earlier prefix
 
 
 def neighbours(batch: Batch) -> Iterator[tuple[int, int]]:
-    """Samples in dictionary order, each with the length of the prefix it shares with the one before.
+    """Yields the samples in dictionary order of their share keys, each with what it has in common with the one before.
 
     No earlier sample shares more than that neighbour does, so this walks the whole prefix tree.
     """
-    samples = [batch.tokens[start:stop] for start, stop in pairwise(batch.bounds)]
+    keys = batch.tokens if batch.share_keys is None else batch.share_keys
+    samples = [keys[start:stop] for start, stop in pairwise(batch.bounds)]
     previous = batch.tokens[:0]
     for index in sorted(range(len(samples)), key=lambda i: samples[i].tobytes()):
         length = min(len(previous), len(samples[index]))
@@ -36,13 +37,15 @@ def neighbours(batch: Batch) -> Iterator[tuple[int, int]]:
 
 
 def find_shared_prefixes(batch: Batch, share: bool | None) -> list[SharedPrefix]:
-    """`share=None` shares when it pays."""
+    """Returns the prefixes to leave out, originals first. `share=None` gives none unless sharing pays."""
     walk = [] if share is False else list(neighbours(batch))
     if not share and sum(common for _, common in walk) < max(_LEAST_TOKENS, _LEAST_FRACTION * len(batch.tokens)):
         return []
     first = batch.bounds.tolist()
     return [
-        SharedPrefix(sample, slice(first[sample], first[sample] + common), slice(first[parent], first[parent] + common))
-        for (parent, _), (sample, common) in pairwise(walk)
+        SharedPrefix(
+            sample, slice(first[sample], first[sample] + common), slice(first[neighbour], first[neighbour] + common)
+        )
+        for (neighbour, _), (sample, common) in pairwise(walk)
         if common
     ]

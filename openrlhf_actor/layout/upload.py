@@ -7,5 +7,5 @@ from .batch import Indices
 
 
 def upload(indices: Indices, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    """Does not wait for the work that the device has queued."""
+    """Copies `indices` to `device`, without waiting for the work that it has queued."""
     return torch.from_numpy(indices).to(dtype).to(device, non_blocking=True)

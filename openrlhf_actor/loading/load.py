@@ -2,50 +2,46 @@
 
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from ..hf import encoder
 from ..hf.clone import meta_copy
 from ..hf.unwrap import base_model
-from ..layers import attention, experts, liger
-from . import checkpoint, conflicts
-from .adapter import add_new, add_saved, check_same, fill
+from ..layers import attention
+from . import adapter, checkpoint, conflicts
 from .options import LoadOptions
+from .steps import STEPS, Build
 
 
-def load(source: str | os.PathLike[str] | nn.Module, options: LoadOptions) -> nn.Module:
-    """Tries the options on a model without weights first, so a refusal is quick and changes nothing."""
+def load(source: str | os.PathLike[str] | nn.Module, options: LoadOptions) -> tuple[nn.Module, list[str]]:
+    """Returns the model, and a line for the log on each change that was made to it.
+
+    The options are first tried on a model without weights, so a refusal is quick and changes nothing.
+    """
     if not isinstance(source, str | os.PathLike | nn.Module):
         raise TypeError(f"pretrain_or_model is a {type(source).__name__}; pass a hub name, a folder or a model.")
     reasons = conflicts.Reasons()
     reasons.errors += conflicts.in_general(options)
-    model = _take(source, options, reasons) if isinstance(source, nn.Module) else _read(source, options, reasons)
-    if options.use_liger_kernel:
-        liger.apply(base_model(model))
-    experts.mark_leaves(model)
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            # bitsandbytes would repack a 4-bit weight in its first no-grad forward, and get later gradients wrong.
-            vars(module)["support_avx512bf16_for_cpu"] = False
-    return model
+    build = _take(source, options, reasons) if isinstance(source, nn.Module) else _read(source, options, reasons)
+    changes = [f"Layers: {change}." for step in STEPS if (change := step(build))]
+    if build.adapter is not None:
+        adapter.fill(build.model, build.adapter)
+    return build.model, changes
 
 
-def _take(model: nn.Module, options: LoadOptions, reasons: conflicts.Reasons) -> nn.Module:
+def _take(model: nn.Module, options: LoadOptions, reasons: conflicts.Reasons) -> Build:
     base, name = base_model(model), options.attention
     reasons.errors += conflicts.when_built(model, options)
     if name is None and base.config._attn_implementation == "eager" and not options.packing_samples:
         name = "eager"
-    _dry_run(meta_copy(base), options, name, None, reasons)
-    adapted = _configure(base, options, name, None, nullcontext)
-    return adapted if options.lora_rank else model
+    build = Build(model, options, name, None)
+    _dry_run(replace(build, model=meta_copy(base), dry_run=True), reasons)
+    return build
 
 
-def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflicts.Reasons) -> nn.Module:
+def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflicts.Reasons) -> Build:
     reasons.errors += conflicts.when_loading(options)
     try:
         found = checkpoint.describe(os.fspath(source), options)
@@ -54,56 +50,22 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
         reasons.errors.append(error)
     else:
         reasons.errors += conflicts.with_checkpoint(found, options)
-        _dry_run(skeleton, options, options.attention, found.adapter, reasons)
+        _dry_run(Build(skeleton, options, options.attention, found.adapter, dry_run=True), reasons)
     reasons.raise_any()
     # Where this package's attention will take over, transformers may not know the one that was asked for.
     first = "eager" if options.attention and attention.is_installed(skeleton) else options.attention
     model = checkpoint.read(found, options, None if options.packing_samples else first)
-    model = _configure(model, options, options.attention, found.adapter, nullcontext)
-    if found.adapter is not None:
-        fill(model, found.adapter)
-    return model.eval()
+    return Build(model.eval(), options, options.attention, found.adapter)
 
 
-def _dry_run(
-    model: Any,
-    options: LoadOptions,
-    attention_name: str | None,
-    adapter: checkpoint.SavedAdapter | None,
-    reasons: conflicts.Reasons,
-) -> None:
+def _dry_run(build: Build, reasons: conflicts.Reasons) -> None:
+    """Runs every step, and raises one error with all their refusals and the earlier `reasons`."""
     with warnings.catch_warnings(), torch.random.fork_rng([]):
         warnings.simplefilter("ignore")  # the real model gives them again
-        if adapter is not None and options.lora_rank:
+        if build.adapter is not None and build.options.lora_rank:
             with reasons.noting():
-                check_same(model, adapter, options)
-        _configure(model, options, attention_name, adapter, reasons.noting)
+                adapter.check_same(build.model, build.adapter, build.options)
+        for step in STEPS:
+            with reasons.noting():
+                step(build)
     reasons.raise_any()
-
-
-def _configure(
-    base: Any,
-    options: LoadOptions,
-    attention_name: str | None,
-    adapter: checkpoint.SavedAdapter | None,
-    step: Callable[[], AbstractContextManager[None]],
-) -> Any:
-    """Changes the transformers model `base`, and returns it or its peft model. Each change runs within `step()`."""
-    model, training = base, base.training
-    with step():
-        attention.prepare(base, attention_name, options.packing_samples)
-    with step():
-        if options.experts_implementation is not None:
-            experts.set_implementation(base, options.experts_implementation)
-    with step():
-        if options.use_liger_kernel:
-            liger.check_model(base)
-    with step():
-        if adapter is not None:
-            model = add_saved(base, adapter).train(training)
-        elif options.lora_rank:
-            model = add_new(base, options).train(training)
-    with step():
-        if options.freeze_visual_encoder:
-            encoder.freeze_encoder(base)
-    return model

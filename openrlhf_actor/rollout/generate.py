@@ -17,7 +17,7 @@ from .result import Rollout, assemble
 
 @dataclass
 class Sampler:
-    """Remembers what a trial found out about the model that `capabilities` describes."""
+    """Remembers what the cache check found out about the model that `capabilities` describes."""
 
     capabilities: Capabilities
     ignores_padding: bool | None = None
@@ -45,7 +45,8 @@ def _respond(
     sound = torch.ones((), dtype=torch.bool, device=ids.device)
 
     def temper(logits: Tensor) -> Tensor:
-        """NaN is noted and hidden: sampling from it is a device-side assert, and testing for it here a wait."""
+        """Applies the temperature, and notes whether the logits are finite."""
+        # NaN is hidden: sampling from it is a device-side assert, and testing for it here a wait.
         top = logits.amax(1, keepdim=True)
         sound.logical_and_(top.isfinite().all())
         shifted = (logits - top) / request.temperature if request.do_sample else logits

@@ -1,21 +1,20 @@
 """Runs transformers' `generate`, which knows each family's cache, without the checkpoint's sampling settings."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList
 
-from ..distributed.sharding import without_fsdp
 from ..hf.unwrap import base_model
 from ..layers import lm_head
 from ..probe import Capabilities
 from .lockstep import Step
 
-_SLAB = 1024  # rows of the head that a CPU widens at a time
+_CHUNK = 1024  # rows of the head that a CPU widens at a time
 
 
 def decode(
@@ -59,18 +58,16 @@ def _front(base: Any, step: Step, device: torch.device) -> Any:
     return front
 
 
-@contextmanager
-def unrounded_logits(capabilities: Capabilities) -> Iterator[None]:
-    """A 16-bit head returns fp32, as it does in `forward`. In bf16 a logit of 40 is otherwise off by up to 0.125."""
-    layer = lm_head.output_layer(capabilities.model)
-    if layer is None or capabilities.logit_transform is None or not lm_head.is_fusable(layer):
-        yield
-        return
-    with lm_head.replaced(layer, functools.partial(_wide_linear, without_fsdp(layer)), lambda logits: logits):
-        yield
+def unrounded_logits(capabilities: Capabilities) -> AbstractContextManager[None]:
+    """A block in which a 16-bit head returns fp32, as in `forward`. In bf16 a logit of 40 is off by up to 0.125."""
+    head = lm_head.install(capabilities.model)
+    if head is None or capabilities.logit_transform is None or head.why_cannot_fuse():
+        return nullcontext()
+    return head.serving(lm_head.HeadRequest(logits=_wide_linear))
 
 
 def _wide_linear(layer: Any, hidden: Tensor) -> Tensor:
+    """The linear `layer`, with an fp32 result."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
     rows, weight = hidden.flatten(0, -2).to(dtype), layer.weight.to(dtype)
@@ -80,5 +77,5 @@ def _wide_linear(layer: Any, hidden: Tensor) -> Tensor:
         elif weight.is_cuda:
             logits = torch.mm(rows, weight.T, out_dtype=torch.float32)
         else:
-            logits = torch.cat([rows.float() @ slab.float().T for slab in weight.split(_SLAB)], 1)
+            logits = torch.cat([rows.float() @ chunk.float().T for chunk in weight.split(_CHUNK)], 1)
     return (logits if layer.bias is None else logits + layer.bias).unflatten(0, hidden.shape[:-1])

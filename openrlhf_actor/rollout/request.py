@@ -105,7 +105,7 @@ def _check_room(capabilities: Capabilities, shortest: int, longest: int, new: in
     for switch in capabilities.rope.switches:
         if switch.separates(shortest, longest + new):
             raise ValueError(
-                f"{problem}, and past {switch.length} tokens {model_name(capabilities.model)} changes its {switch.kind} "
-                "frequencies for the whole batch, so forward would score another distribution than was sampled; "
-                "shorten either."
+                f"{problem}, and past {switch.length} tokens {model_name(capabilities.model)} changes its "
+                f"{switch.kind} frequencies for the whole batch, so forward would score another distribution than was "
+                "sampled; shorten either."
             )

@@ -20,7 +20,8 @@ class Rollout(NamedTuple):
 
 
 def assemble(prompts: Tensor, mask: Tensor, responses: Tensor, eos: list[int], pad: int, trim: bool) -> Rollout:
-    """The masks come from where each response stops, never from the padding id, which a model may also sample."""
+    """Joins prompts and responses, and pads each response after its first stop."""
+    # The masks never come from the padding id, which a model may also sample.
     stops = torch.isin(responses, responses.new_tensor(eos)).long()
     actions = stops.cumsum(1) == stops  # no stop before this token
     if trim:

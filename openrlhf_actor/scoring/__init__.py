@@ -1,1 +1,7 @@
-"""From a padded batch to per-token results."""
+"""From a padded batch to named per-token results."""
+
+from .forward import forward
+from .readouts import LogProbReadout, Readout
+from .request import ForwardRequest, Inputs
+
+__all__ = ["ForwardRequest", "Inputs", "LogProbReadout", "Readout", "forward"]

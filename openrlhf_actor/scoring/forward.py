@@ -1,141 +1,110 @@
-"""Runs a model on a layout, and puts the results back in the caller's shape."""
+"""One forward from end to end: check, lay out, run the model, and restore the caller's shape."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from ..distributed.group import Ring
+from .. import logs
+from ..checks import check_tensor
+from ..distributed.errors import together
 from ..hf.unwrap import base_model
-from ..layers import lm_head
-from ..layers.attention import is_installed, planned
-from ..layers.moe import load_balancing_loss, warn_if_untrainable
-from ..layout import Layout
+from ..layers import attention, moe
+from ..layers.metadata import AttentionMetadata
+from ..layout import Batch, Layout, read_batch
 from ..layout.upload import upload
-from ..ops import logprobs_from_logits
-from ..ops.attention.backends import choose_kernel
-from ..ops.attention.segments import Plan
+from ..prepare import Preparation
 from ..probe import Capabilities
-from . import images
-from .outputs import ActorOutput
-from .request import ForwardRequest
+from . import head_paths, images
+from .outputs import restore, restore_logits
+from .request import ForwardRequest, Inputs
 
 
-class HeadOutputs(NamedTuple):
-    """This rank's results; None where not asked for."""
+def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparation: Preparation) -> dict[str, Tensor]:
+    """Runs `model` on a padded batch (B, S), and returns the results by name.
 
-    scores: Tensor | None  # fp32 (2, M): log-probabilities and entropy of layout.rows
-    logits: Tensor | None  # fp32 (N, V)
-    aux_loss: Tensor | None  # of the whole batch
+    Each result of `request.readout` is (B, S - 1, ...): column t is read at the real token before token t + 1, and is
+    0 (-1 for integers) where that token is not scored. `logits` and `aux_loss` are there if asked for.
+    """
+    device = inputs.sequences.device if isinstance(inputs.sequences, Tensor) else torch.device("cpu")
+    with preparation.reporting():
+        capabilities, batch, mm_inputs = _check(model, inputs, request, preparation, device)
+        layout, ring = request.lay_out(batch, capabilities), request.split_over
+        arguments, metadata = _model_inputs(model, capabilities, request, layout, mm_inputs, device)
+        with attention.packed_masks(capabilities.configs, metadata):
+            output, per_token = head_paths.run(model, capabilities, request, layout, arguments)
+
+    results = {name: restore(values.to(device), layout, ring) for name, values in per_token.items()}
+    if request.logits:
+        logits = output["logits"].to(device).flatten(0, 1).float()
+        results["logits"] = restore_logits(logits, layout, ring, request.padded_logits)
+    if request.aux_loss and capabilities.has_aux_loss:
+        results["aux_loss"] = _aux_loss(output, capabilities, request, layout, device)
+    return results
 
 
-def run(
+@torch.compiler.disable
+def _check(
+    model: nn.Module, inputs: Inputs, request: ForwardRequest, preparation: Preparation, device: torch.device
+) -> tuple[Capabilities, Batch, dict[str, Any]]:
+    """Reads the inputs. On a ring, every rank raises unless all have the same sound call."""
+    ring = request.split_over
+    with together(None if ring is None else ring.group, "forward", device) as exchange:
+        check_tensor("sequences", inputs.sequences)
+        mm_inputs = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
+        capabilities = preparation.capabilities(model, device, request.packing)
+        request.check(capabilities)
+        batch = read_batch(*inputs[:4], capabilities.limits)
+        if ring is not None:
+            exchange.mine = [request.digest(batch, capabilities)]
+    if differing := [rank for rank, digest in enumerate(exchange.everyone) if digest != exchange.everyone[0]]:
+        raise ValueError(
+            f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
+            "give every rank of a ring the same sequences, masks, flags and temperature."
+        )
+    return capabilities, batch, mm_inputs
+
+
+@torch.compiler.disable
+def _model_inputs(
     model: nn.Module,
     capabilities: Capabilities,
-    call: ForwardRequest,
+    request: ForwardRequest,
     layout: Layout,
-    ring: Ring | None,
-    kernel: str | None,
-    device: torch.device,
     mm_inputs: dict[str, Any],
-) -> HeadOutputs:
-    extra = images.lay_out(model, mm_inputs, layout, device)
-    segmented = is_installed(base_model(model)) and not extra
-    plan = Plan(layout.segments, choose_kernel(kernel), ring) if segmented else None
-    balanced = call.output and capabilities.has_aux_loss
-    inputs = {"input_ids": upload(layout.input_ids, device), "use_cache": False, "return_dict": True, **extra}
+    device: torch.device,
+) -> tuple[dict[str, Any], AttentionMetadata | None]:
+    """The model's keyword arguments, and the segments for its attention if that is this package's."""
+    extra, base = images.lay_out(model, mm_inputs, layout, device), base_model(model)
+    routed = request.aux_loss and capabilities.has_aux_loss
+    arguments = {"input_ids": upload(layout.input_ids, device), "use_cache": False, "return_dict": True, **extra}
     if layout.position_ids is not None:
-        inputs["position_ids"] = upload(layout.position_ids, device)
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])  # or transformers builds a packed mask itself
-    elif balanced or extra:  # else no mask: padding is on the right, and a mask rules out the flash kernel
-        inputs["attention_mask"] = upload(layout.multiplicity, device)
+        arguments["position_ids"] = upload(layout.position_ids, device)
+        arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])  # or transformers builds a packed mask
+    elif routed or extra:  # else no mask: padding is on the right, and a mask rules out the flash kernel
+        arguments["attention_mask"] = upload(layout.multiplicity, device)
     if capabilities.has_aux_loss:
-        inputs["output_router_logits"] = balanced
+        arguments["output_router_logits"] = routed
 
     lengths = layout.batch.lengths
     capabilities.rope.start_call(int(lengths.min()) if len(lengths) else 0, int(lengths.max(initial=0)))
-    with planned(capabilities.configs, plan):
-        output, scores = _score(model, inputs, layout, None if call.logits else capabilities.logit_transform, call)
-
-    aux_loss = output["aux_loss"] if balanced else None
-    if balanced and plan is not None and capabilities.top_k and layout.segments.kv_indices is not None:
-        aux_loss = load_balancing_loss(
-            output["router_logits"], capabilities.top_k, upload(layout.multiplicity, device), plan.ring
-        )
-    if aux_loss is not None and not len(lengths):  # it would be a filler's
-        aux_loss = aux_loss * 0
-    if balanced and output.get("router_logits"):
-        warn_if_untrainable(capabilities.model, output["router_logits"])
-    return HeadOutputs(scores, output["logits"].to(device).flatten(0, 1).float() if call.logits else None, aux_loss)
+    if attention.is_installed(base) and not extra:
+        return arguments, AttentionMetadata(layout.segments, device, request.attn_implementation, request.split_over)
+    logs.report(
+        f"Attention kernel: transformers' {base.config._attn_implementation!r}, on padded rows. "
+        "Not a variable-length kernel, which skips the padding: that needs packing_samples=True."
+    )
+    return arguments, None
 
 
-def _score(
-    model: nn.Module, inputs: dict[str, Any], layout: Layout, post: lm_head.LogitTransform | None, call: ForwardRequest
-) -> tuple[Any, Tensor | None]:
-    """The model's output and the rows' scores, by the cheapest way that the model allows."""
-    device, layer = inputs["input_ids"].device, lm_head.output_layer(model)
-    rows, labels = upload(layout.rows, device), torch.from_numpy(layout.labels)
-    if layer is None or post is None:
-        output = model(**inputs)
-        if not (call.log_probs or call.entropy):
-            return output, None
-        logits = output["logits"].to(device).flatten(0, 1)[rows]
-    elif lm_head.is_fusable(layer):
-        with lm_head.on_rows(layer, rows):
-            output = lm_head.fused(model, inputs, layer, labels, post, call.temperature, call.max_saved_bytes)
-        return output, output["logits"].to(device)
-    else:
-        with lm_head.on_rows(layer, rows):
-            output = model(**inputs)
-        logits = output["logits"][0].to(device)
-    pair: Any = logprobs_from_logits(logits, labels, temperature=call.temperature, return_entropy=True)
-    return output, torch.stack(pair)
-
-
-def restore(
-    computed: HeadOutputs, call: ForwardRequest, layout: Layout, ring: Ring | None
-) -> tuple[Tensor | None, ActorOutput]:
-    """Log-probabilities (B, S - 1), and the output."""
-    log_probs, output = None, ActorOutput()
-    if computed.scores is not None:
-        log_probs, entropy = _batch_scores(computed.scores, layout, ring)
-        if call.entropy:
-            output["entropy"] = entropy
-    if computed.logits is not None:
-        output["logits"] = (_batch_logits if call.padded_logits else _packed_logits)(computed.logits, layout, ring)
-    if computed.aux_loss is not None:
-        output["aux_loss"] = computed.aux_loss
-    return log_probs, output
-
-
-def _batch_scores(scores: Tensor, layout: Layout, ring: Ring | None) -> list[Tensor]:
-    """This rank's (2, M) to two of the batch's (B, S - 1), with zeros where nothing was scored."""
-    rows, width = layout.batch.shape
-    by_row = scores.T
-    if ring is not None:
-        by_row = ring.gather(pad(by_row, (0, 0, 0, layout.row_capacity - len(by_row))))
-    found = by_row[upload(layout.results, scores.device)].T
-    columns = upload(layout.batch.columns, scores.device)
-    # Two tensors, not two views of one, so that the caller may edit either in place.
-    return [scores.new_zeros(rows * (width - 1)).index_copy(0, columns, row).view(rows, width - 1) for row in found]
-
-
-def _batch_logits(logits: Tensor, layout: Layout, ring: Ring | None) -> Tensor:
-    """This rank's (N, V) to the batch's (B, S, V), with zeros at padding."""
-    (rows, width), device = layout.batch.shape, logits.device
-    if ring is not None:
-        logits = ring.gather(logits)
-    placed = logits.new_zeros(rows * width, logits.shape[1])
-    placed[upload(layout.batch.batch_index, device)] = logits[upload(layout.packed_index, device)]
-    return placed.view(rows, width, -1)
-
-
-def _packed_logits(logits: Tensor, layout: Layout, ring: Ring | None) -> Tensor:
-    """(1, T, V) in plain order; on a ring, this rank's equal slice of that, with zeros past the end."""
-    if ring is not None:
-        real = int(layout.multiplicity.sum())
-        return pad(logits[:real], (0, 0, 0, -(-len(layout.packed_index) // ring.size) - real))[None]
-    if layout.segments.kv_indices is not None:
-        return logits[upload(layout.packed_index, logits.device)][None]
-    return logits[None, : len(layout.packed_index)]
+def _aux_loss(
+    output: Any, capabilities: Capabilities, request: ForwardRequest, layout: Layout, device: torch.device
+) -> Tensor:
+    """The load-balancing loss of the whole batch."""
+    loss, router_logits = output["aux_loss"], output.get("router_logits")
+    if capabilities.aux_top_k and layout.segments.kv_indices is not None:  # tokens are shared, or on other ranks
+        multiplicity = upload(layout.multiplicity, device)
+        loss = moe.load_balancing_loss(router_logits, capabilities.aux_top_k, multiplicity, request.split_over)
+    if router_logits:
+        moe.warn_if_untrainable(capabilities.model, router_logits)
+    return loss if len(layout.batch.tokens) else loss * 0  # a batch of padding has only a filler to route

@@ -1,8 +1,13 @@
-"""What `Actor.forward` returns beside the log-probabilities."""
+"""Puts a rank's results back in the caller's shape."""
 
 from typing import Any, NoReturn
 
 from torch import Tensor
+from torch.nn.functional import pad
+
+from ..distributed.group import Ring
+from ..layout import Layout
+from ..layout.upload import upload
 
 _HOW = {
     "logits": "Logits are built only on request: pass return_logits=True.",
@@ -24,3 +29,33 @@ class ActorOutput(dict[str, Tensor]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
+
+
+def restore(values: Tensor, layout: Layout, ring: Ring | None) -> Tensor:
+    """This rank's (M, ...) to the batch's (B, S - 1, ...), with 0, or -1 for integers, where nothing was scored."""
+    (rows, width), trailing = layout.batch.shape, values.shape[1:]
+    if ring is not None:
+        values = ring.gather(pad(values, (0, 0) * len(trailing) + (0, layout.row_capacity - len(values))))
+    blank = values.new_full((rows * (width - 1), *trailing), 0 if values.is_floating_point() else -1)
+    found = values[upload(layout.results, values.device)]
+    return blank.index_copy(0, upload(layout.batch.columns, values.device), found).view(rows, width - 1, *trailing)
+
+
+def restore_logits(logits: Tensor, layout: Layout, ring: Ring | None, padded: bool) -> Tensor:
+    """This rank's (N, V) to the batch's (B, S, V) with zeros at padding, or else to (1, T, V) in plain order.
+
+    On a ring the latter is this rank's equal slice, with zeros past the end.
+    """
+    device, tokens = logits.device, len(layout.packed_index)
+    if padded:
+        rows, width = layout.batch.shape
+        logits = logits if ring is None else ring.gather(logits)
+        placed = logits.new_zeros(rows * width, logits.shape[1])
+        placed[upload(layout.batch.batch_index, device)] = logits[upload(layout.packed_index, device)]
+        return placed.view(rows, width, -1)
+    if ring is not None:
+        real = int(layout.multiplicity.sum())
+        return pad(logits[:real], (0, 0, 0, -(-tokens // ring.size) - real))[None]
+    if layout.segments.kv_indices is not None:
+        return logits[upload(layout.packed_index, device)][None]
+    return logits[None, :tokens]

@@ -8,11 +8,14 @@ import torch
 import torch.distributed as dist
 
 from openrlhf_actor import Actor, split_batch
+from openrlhf_actor.distributed.errors import RankError, together
 from openrlhf_actor.distributed.group import Ring
-from openrlhf_actor.ops.attention import op
+from openrlhf_actor.ops.attention import context_parallel
 
-from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from ..layers.test_compile import attention_calls, compile_layers, varied_batches
+from ..oracle import MODES, assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
 from ..ranks import run_cases
+from ..scoring.test_readouts import check_values
 from ..tiny import VOCABULARY, tiny_model, twin_models
 
 
@@ -23,8 +26,9 @@ def ring_actor(family="llama", share=False, **overrides):
 
 def averaged(grads):
     for grad in grads.values():
-        dist.all_reduce(grad)
-    return {name: grad / dist.get_world_size() for name, grad in grads.items()}
+        if grad is not None:
+            dist.all_reduce(grad.div_(dist.get_world_size()))
+    return grads
 
 
 def assert_same(actor, stock, got, want):
@@ -146,7 +150,7 @@ def keys_are_fetched_one_step_ahead():
 
     def noted(ring, local):
         pending = start_gather(ring, local)
-        if local.ndim != 2 or local.shape[1] == 2:  # the agreement, and the scores
+        if local.ndim != 2:  # the scores
             return pending
         events.append(f"start {local.shape[1]}")
         return lambda: events.append("wait") or pending()
@@ -154,7 +158,7 @@ def keys_are_fetched_one_step_ahead():
     actor, _ = ring_actor(layers=1, num_key_value_heads=4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ring, "start_gather", noted)
-        patch.setattr(op, "_FETCH_BYTES", 1)
+        patch.setattr(context_parallel, "_CHUNK_BYTES", 1)
         scores(actor, *ragged_batch(), ring_attn_group=dist.group.WORLD).sum().backward()
     # One head's key and value are 16 numbers.
     assert events == 2 * ["start 16", *3 * ["start 16", "wait"], "wait"]
@@ -177,6 +181,31 @@ def every_rank_raises(fault, message):
     with pytest.raises(ValueError, match=message):
         scores(actor, sequences, mask, ring_attn_group=dist.group.WORLD, **options)
     matches()  # the group is still in step
+
+
+def other_results_than_log_probs():
+    check_values(MODES["shared"], ring=Ring.of(dist.group.WORLD), average=averaged)
+
+
+def compiled_layers_serve_every_batch():
+    actor, stock = ring_actor(share=True, layers=1)
+    counter = compile_layers(actor.model, "aot_eager")
+    for number, batch in enumerate(varied_batches()):
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            got = scores(actor, *batch, ring_attn_group=dist.group.WORLD)
+        assert_same(actor, stock, got, one_at_a_time(stock, *batch, 0.7))
+    assert max(attention_calls(counter)) == 1
+
+
+def any_exception_reaches_every_rank():
+    raises = pytest.raises(KeyError if dist.get_rank() == 1 else RankError, match="lost key")
+    with raises as failure, together(dist.group.WORLD, "outer"), together(dist.group.WORLD, "inner"):
+        if dist.get_rank() == 1:
+            raise KeyError("lost key" + "é" * 5000)
+    assert dist.get_rank() == 1 or str(failure.value).startswith("inner failed on another rank. Rank 1")
+    with together(dist.group.WORLD, "next") as exchange:  # the group is still in step
+        exchange.mine = dist.get_rank(), 1 << 60
+    assert exchange.everyone == [[rank, 1 << 60] for rank in range(dist.get_world_size())]
 
 
 def micro_batch_counts_agree():
@@ -223,6 +252,9 @@ CASES = {
             a_ring_within_a_larger_world,
             saved_activations_fall_with_the_ring,
             keys_are_fetched_one_step_ahead,
+            other_results_than_log_probs,
+            compiled_layers_serve_every_batch,
+            any_exception_reaches_every_rank,
             micro_batch_counts_agree,
         )
     },

@@ -1,4 +1,4 @@
-"""The ring in bf16 on the real kernels. The ranks share one card."""
+"""The ring in bf16 on the real kernels. The ranks share one card, over NCCL."""
 
 from functools import partial
 
@@ -8,11 +8,9 @@ import torch.distributed as dist
 
 from openrlhf_actor import Actor
 from openrlhf_actor.distributed.group import Ring
+from openrlhf_actor.layers.metadata import AttentionMetadata
 from openrlhf_actor.layout import pack, read_batch
-from openrlhf_actor.ops.attention import backends
-from openrlhf_actor.ops.attention.backends import choose_kernel
-from openrlhf_actor.ops.attention.op import attend
-from openrlhf_actor.ops.attention.segments import Options, Plan
+from openrlhf_actor.ops.attention import Options, backends
 
 from ..ops.attention.oracle import dense, draw
 from ..ops.logprobs.oracle import relative_error
@@ -24,7 +22,11 @@ from .test_ring import averaged
 pytestmark = pytest.mark.gpu
 KERNELS = [
     "sdpa",
-    *(["flash_attention_4"] if torch.cuda.is_available() and callable(backends._load("flash_attention_4")) else []),
+    *(
+        ["flash_attention_4"]
+        if torch.cuda.is_available() and not isinstance(backends._load("flash_attention_4"), Exception)
+        else []
+    ),
 ]
 
 
@@ -65,7 +67,7 @@ def attention_alone(kernel, share, window=None):
     ]  # one token of each slot
     want = dense(*(t[whole.packed_index] for t in exact), batch, options)[first]
     want = [want, *torch.autograd.grad(want, exact, upstream)]
-    alone = attend(*inputs, Plan(whole.segments, choose_kernel(kernel)), options)
+    alone = AttentionMetadata(whole.segments, upstream.device, kernel).attend(*inputs, options)
     alone = [alone, *torch.autograd.grad(alone, inputs, upstream)]
 
     shard = pack(batch, share=share, rank=ring.rank, ranks=ring.size)
@@ -76,7 +78,7 @@ def attention_alone(kernel, share, window=None):
         return spread.chunk(ring.size)[ring.rank]
 
     local = [mine(t).requires_grad_() for t in inputs]
-    split = attend(*local, Plan(shard.segments, choose_kernel(kernel), ring), options)
+    split = AttentionMetadata(shard.segments, upstream.device, kernel, ring).attend(*local, options)
     split = [ring.gather(t.detach())[slots] for t in (split, *torch.autograd.grad(split, local, mine(upstream)))]
     errors = [(relative_error(a, w), relative_error(s, w)) for a, s, w in zip(alone, split, want, strict=True)]
     if ring.rank == 0:
@@ -86,11 +88,11 @@ def attention_alone(kernel, share, window=None):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_model_on_two_ranks(kernel):
-    report = run_cases({share: partial(whole_model, kernel, share) for share in (False, True)}, 2)
+    report = run_cases({share: partial(whole_model, kernel, share) for share in (False, True)}, 2, "nccl")
     assert not any(report.values()), "\n".join(filter(None, report.values()))
 
 
 def test_eight_shards_are_as_exact_as_the_unsharded_kernel():
     settings = [(kernel, share) for kernel in KERNELS for share in (False, True)] + [("sdpa", True, 200)]
-    report = run_cases({setting: partial(attention_alone, *setting) for setting in settings}, 8)
+    report = run_cases({setting: partial(attention_alone, *setting) for setting in settings}, 8, "nccl")
     assert not any(report.values()), "\n".join(filter(None, report.values()))

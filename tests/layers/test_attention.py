@@ -118,7 +118,7 @@ def test_a_batch_of_padding_has_no_aux_loss(packing):
     actor, (sequences, mask) = Actor(tiny_model("mixtral"), packing_samples=packing), ragged_batch()
     _, output = actor(sequences, mask[:, 1:] * 0, mask * 0, return_output=True)
     assert output.aux_loss == 0
-    assert not any(grad.any() for grad in gradients(actor, output.aux_loss).values())
+    assert not any(grad is not None and grad.any() for grad in gradients(actor, output.aux_loss).values())
 
 
 @pytest.mark.parametrize("through", ["the model", "a critic on its config"])

@@ -76,7 +76,7 @@ def check_family(family, device, overrides, kernels):
     scores(plain, *batch)
     actor = Actor(ours, use_liger_kernel=True)
     if device == "cpu":  # the first forward's probe is most of the interpreter's time; other cases include it
-        actor._capabilities = plain._capabilities
+        actor._preparation = plain._preparation
     got, want = scores(actor, *batch), one_at_a_time(stock, *batch)
     assert kernels_in(got) == kernels
     torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)

@@ -1,14 +1,25 @@
 """The head inside models whose output layer is not a plain one."""
 
+import copy
+import gc
+import weakref
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from openrlhf_actor import Actor
-from openrlhf_actor.ops.logprobs import reference
 
-from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from ..oracle import (
+    assert_matches,
+    counting_fused_calls,
+    gradient_error,
+    gradients,
+    one_at_a_time,
+    ragged_batch,
+    scores,
+)
 from ..tiny import tiny_model, twin_models
 
 PACKING = pytest.mark.parametrize("packing", [False, True])
@@ -32,20 +43,10 @@ def test_only_action_rows_reach_the_head_and_no_logits_leave_it(packing):
     actor = Actor(tiny_model(vocab_size=5000), packing_samples=packing, share_prefixes=False, max_saved_bytes=0)
     sequences, actions = torch.randint(5000, (4, 100)), torch.ones(4, 60)
     actor(sequences, actions)
-    shapes = []
-    actor.model.lm_head.register_forward_hook(lambda module, args, out: shapes.append((args[0].shape, out.shape)))
-    with Largest() as largest:
+    with counting_fused_calls() as operator, Largest() as largest:
         actor(sequences, actions).sum().backward()
-    assert shapes == [((1, 240, 32), (2, 240))]
+    assert [call.args[0].shape for call in operator.call_args_list] == [(240, 32)]
     assert largest.elements < 240 * 5000 / 4
-
-
-def test_the_cpu_works_in_bounded_pieces():
-    hidden, weight = torch.randn(reference.BLOCK_ROWS, 8), torch.randn(20_000, 8)
-    labels, shift = torch.zeros(len(hidden), dtype=torch.long), torch.zeros(len(hidden))
-    with Largest() as largest:
-        reference.exp_sums(hidden, weight, None, labels, shift, reference.Form(1.0), None)
-    assert largest.elements < len(hidden) * len(weight) / 10
 
 
 @PACKING
@@ -113,22 +114,6 @@ def test_unknown_code_gets_real_logits(packing, change, where):
     assert_matches(Actor(ours, packing_samples=packing), stock)
 
 
-@pytest.mark.parametrize("on_the_head", [False, True])
-def test_a_hook_that_arrives_after_the_probe_raises_and_leaves_the_model_whole(on_the_head):
-    ours, stock = twin_models()
-    actor = Actor(ours, packing_samples=True)
-    scores(actor, *ragged_batch())
-    if on_the_head:
-        hook = ours.lm_head.register_forward_hook(lambda module, args, out: out * 2)
-    else:
-        hook = ours.register_forward_hook(lambda module, args, out: type(out)(logits=out.logits * 2))
-    with hook, pytest.raises(RuntimeError, match="hook"):
-        scores(actor, *ragged_batch())
-    sequences = ragged_batch()[0]
-    torch.testing.assert_close(ours(sequences).logits, stock(sequences).logits)
-    assert_matches(actor, stock)
-
-
 def test_a_replaced_model_is_probed_again():
     actor = Actor(tiny_model())
     scores(actor, *ragged_batch())
@@ -168,11 +153,66 @@ def test_a_resized_vocabulary_is_noticed():
     assert_matches(actor, stock, ragged_batch(vocabulary=200))
 
 
-def test_the_whole_actor_can_be_compiled():
-    ours, stock = twin_models()
-    assert_matches(torch.compile(Actor(ours, packing_samples=True), backend="eager"), stock)
-
-
 def test_a_float64_model_is_named():
     with pytest.raises(TypeError, match=r"LlamaForCausalLM.*float64"):
         scores(Actor(tiny_model().double()), *ragged_batch())
+
+
+def test_a_forward_changes_no_module():
+    actor = Actor(tiny_model(), packing_samples=True)
+
+    def state():
+        return [(vars(m).get("forward"), [*m._forward_hooks], [*m._forward_pre_hooks]) for m in actor.modules()]
+
+    during = []
+    actor.model.model.norm.register_forward_hook(lambda *_: during.append(state()))
+    loaded = state()
+    scores(actor, *ragged_batch())
+    before = state()
+    scores(actor, *ragged_batch())
+    assert loaded == before == during[-1] == state()
+
+
+def test_without_a_request_the_head_is_the_plain_layer():
+    ours, stock = twin_models("phi", attention="eager")
+    sequences, mask = ragged_batch()
+    scores(Actor(ours), sequences, mask)
+    hidden = torch.randn(3, 32)
+    assert torch.equal(ours.lm_head(hidden), stock.lm_head(hidden))
+    torch.testing.assert_close(ours(sequences).logits, stock(sequences).logits)
+    twin = copy.deepcopy(ours.lm_head)
+    torch.nn.init.zeros_(ours.lm_head.weight)
+    assert torch.equal(twin(hidden), stock.lm_head(hidden))
+
+
+def test_a_forward_that_fails_leaves_no_request_behind():
+    ours, stock = twin_models()
+    actor, (sequences, mask) = Actor(ours, packing_samples=True), ragged_batch()
+    scores(actor, sequences, mask)
+    with ours.model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        scores(actor, sequences, mask)
+    torch.testing.assert_close(ours(sequences).logits, stock(sequences).logits)
+    assert_matches(actor, stock)
+
+
+def test_the_head_s_weight_is_freed_with_the_model():
+    actor = Actor(tiny_model())
+    weight = weakref.ref(actor.model.lm_head.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        del actor
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_an_output_layer_that_is_replaced_later_gets_a_head():
+    ours, stock = twin_models()
+    actor = Actor(ours)
+    scores(actor, *ragged_batch())
+    stock.lm_head = torch.nn.Linear(32, 131)
+    ours.lm_head = copy.deepcopy(stock.lm_head)
+    with counting_fused_calls() as operator:
+        assert_matches(actor, stock)
+    assert (operator.call_count, len(ours._forward_hooks)) == (1, 1)

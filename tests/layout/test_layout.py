@@ -1,5 +1,7 @@
 """Properties of the layout, for random batches, on every rank of a ring."""
 
+import re
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
@@ -86,7 +88,55 @@ def test_each_token_is_computed_once_and_sees_exactly_its_history(tensors, share
     assert sum(len(layout.rows) for layout in layouts) <= len(set(layouts[0].results)) + ranks
 
 
-def dealt(lengths, ranks, key_work):
+@settings(max_examples=200)
+@given(batches(), st.booleans(), st.integers(1, 4))
+def test_each_segment_continues_from_the_end_of_its_parent(tensors, share, ranks):
+    batch = read_batch(*tensors)
+    keys, parents, forks = [], [], []
+    for rank in range(ranks):
+        layout = pack(batch, share=share, rank=rank, ranks=ranks)
+        segments, real = layout.segments, layout.multiplicity[0, layout.segments.cu_seqlens_q[:-1]] > 0
+        listed = np.arange(layout.input_ids.size) if segments.kv_indices is None else segments.kv_indices
+        keys += [listed[a:b].tolist() for a, b in pairwise(segments.cu_seqlens_k[: real.sum() + 1])]
+        parents += segments.parents[real].tolist()
+        forks += segments.fork_positions[real].tolist()
+        assert (segments.parents[~real] == -1).all()
+        assert forks[len(forks) - real.sum() :] == layout.position_ids[0, segments.cu_seqlens_q[:-1]][real].tolist()
+    for own, parent, fork in zip(keys, parents, forks, strict=True):
+        assert own[:fork] == ([] if parent == -1 else keys[parent])
+
+
+@settings(max_examples=100)
+@given(batches(), st.integers(1, 3), st.integers(0, 99))
+def test_tokens_and_rows_are_merged_only_where_their_keys_agree(tensors, ranks, seed):
+    batch, random = read_batch(*tensors), np.random.default_rng(seed)
+    state = (random.random((len(batch.tokens), 2)) < 0.1).astype(np.int64)
+    keyed = batch.distinguished_by(state[:, 0]).distinguished_by(state[:, 1:])
+    keyed = replace(keyed, head_keys=random.integers(2, size=len(batch.scored)))
+    layouts = [pack(keyed, share=True, rank=rank, ranks=ranks) for rank in range(ranks)]
+    check_results(layouts, wanted(*tensors))
+
+    described = np.column_stack([batch.tokens, state])
+    pasts = [described[a:c].tobytes() for a, b in pairwise(batch.bounds) for c in range(a + 1, b + 1)]
+    inputs = [(pasts[token], key) for token, key in zip(batch.scored, keyed.head_keys, strict=True)]
+    for meanings, indices in (pasts, layouts[0].packed_index), (inputs, layouts[0].results):
+        assert len(set(meanings)) == len(set(indices)) == len(set(zip(meanings, indices, strict=True)))
+    assert keyed.digest() != batch.digest()
+
+
+def test_the_example_in_pack_s_docstring():
+    sequences = torch.tensor([[5, 6, 7, 0], [5, 6, 8, 9], [4, 3, 0, 0]])
+    layout = pack(read_batch(sequences, sequences > 0), share=True)
+    fields = vars(layout) | vars(layout.segments)
+    stated = re.findall(r"^ +(\w+) +([-\d |]+)$", pack.__doc__, re.M) + re.findall(
+        r"`(\w+)`(?: is)?\s+\[(.*?)]", pack.__doc__
+    )
+    assert len(stated) == 9
+    for name, numbers in stated:
+        assert fields[name].reshape(-1).tolist() == [int(n) for n in re.findall(r"-?\d+", numbers)], name
+
+
+def partitioned(lengths, ranks, key_work):
     batch = read_batch(torch.zeros(1, sum(lengths), dtype=torch.long), packed_seq_lens=lengths)
     with mock.patch.object(partition, "_KEY_WORK", key_work):
         return [pack(batch, rank=rank, ranks=ranks) for rank in range(ranks)]
@@ -102,7 +152,7 @@ def slowest(layouts):
 
 @given(st.lists(st.integers(500, 30_000), min_size=1, max_size=12), st.sampled_from([2, 3, 8]))
 def test_zigzag_evens_out_tokens_and_work(lengths, ranks):
-    by_pairs, by_time = dealt(lengths, ranks, 0), dealt(lengths, ranks, partition._KEY_WORK)
+    by_pairs, by_time = partitioned(lengths, ranks, 0), partitioned(lengths, ranks, partition._KEY_WORK)
     for layouts in by_pairs, by_time:
         assert np.ptp([layout.multiplicity.sum() for layout in layouts]) <= 1
     assert max(map(pairs, by_pairs)) < 1.05 * np.mean(list(map(pairs, by_pairs)))
@@ -111,11 +161,11 @@ def test_zigzag_evens_out_tokens_and_work(lengths, ranks):
 
 def test_a_rank_that_reads_more_keys_gets_fewer_pairs():
     lengths = [32_768, 16_384, 12_000, 9000, 7000, 5000, 4096, 3000, 2500, 2048, 1500, 1000]
-    assert slowest(dealt(lengths, 8, partition._KEY_WORK)) < 0.99 * slowest(dealt(lengths, 8, 0))
+    assert slowest(partitioned(lengths, 8, partition._KEY_WORK)) < 0.99 * slowest(partitioned(lengths, 8, 0))
 
 
 def test_one_sample_gives_each_rank_a_late_and_an_early_chunk():
     chunks = np.arange(4096).reshape(8, 512)
-    for rank, layout in enumerate(dealt([4096], 4, 0)):
+    for rank, layout in enumerate(partitioned([4096], 4, 0)):
         order = [7 - rank, rank] if rank < 3 else [3, 4]  # the last rank's two chunks meet
         assert np.array_equal(layout.position_ids[layout.multiplicity == 1], chunks[order].reshape(-1))

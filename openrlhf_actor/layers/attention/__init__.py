@@ -1,13 +1,6 @@
 """Attention over a layout's segments, as one function registered with transformers."""
 
-from .install import check_choice, is_installed, prepare, uninstall
-from .interface import CannotPack, planned
+from .interface import packed_masks, register
+from .switch import check_choice, install, is_installed, uninstall
 
-__all__ = [
-    "CannotPack",
-    "check_choice",
-    "is_installed",
-    "planned",
-    "prepare",
-    "uninstall",
-]
+__all__ = ["check_choice", "install", "is_installed", "packed_masks", "register", "uninstall"]

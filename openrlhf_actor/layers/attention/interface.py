@@ -1,6 +1,6 @@
 """The attention function and the mask function that transformers calls.
 
-A plan reaches each layer inside that layer's attention mask. Every model passes its masks on, also through
+A batch's metadata reaches each layer as that layer's attention mask. Every model passes its masks on, also through
 checkpoint recomputation, where some drop extra keywords; and the mask says which window the layer really has.
 """
 
@@ -14,12 +14,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
 
-from ...ops.attention.op import attend
-from ...ops.attention.reference import attend_block
-from ...ops.attention.segments import Options, Plan
+from ...ops.attention import Options, dense_attention
+from ..metadata import AttentionMetadata, CannotPack, PackedMask
 
 NAME = "openrlhf_actor"  # "flash" or "/" in the name would send transformers to other loaders
-_PLAN = "_openrlhf_actor_plan"
+_METADATA = "_openrlhf_actor_metadata"
 # Keywords that reach attention and do not change it. The window is read from the mask.
 _HARMLESS = {
     "cache_position",
@@ -34,58 +33,45 @@ _HARMLESS = {
 }
 
 
-class CannotPack(ValueError):
-    """The model does something that attention over segments would get wrong."""
-
-    def about(self, model: str) -> ValueError:
-        return ValueError(f"{model} cannot be packed: {self}. Turn packing off with packing_samples=False.")
-
-
-class _PlannedMask:
-    def __init__(self, plan: Plan, window: int | None) -> None:
-        self.plan, self.window = plan, window
-
-    def __getitem__(self, index: Any) -> "_PlannedMask":
-        parts = index if isinstance(index, tuple) else [index]
-        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
-            raise CannotPack("it cuts its attention mask")
-        return self
-
-
 @contextmanager
-def planned(configs: list[Any], plan: Plan | None) -> Iterator[None]:
-    """While this is open, the model that reads `configs` builds masks that carry `plan`."""
-    register()
-    if any(_PLAN in vars(config) for config in configs):
+def packed_masks(configs: list[Any], metadata: AttentionMetadata | None) -> Iterator[None]:
+    """While this is open, the model that reads `configs` builds masks that carry `metadata`."""
+    # The config is the one object of the model that transformers hands to a mask function.
+    if any(_METADATA in vars(config) for config in configs):
         raise RuntimeError("This model is already in an Actor's forward; call it from one thread at a time.")
+    register()
     for config in configs:
-        vars(config)[_PLAN] = plan
+        vars(config)[_METADATA] = metadata
     try:
         yield
     finally:
         for config in configs:
-            del vars(config)[_PLAN]
+            del vars(config)[_METADATA]
 
 
 def register() -> None:
+    """Makes transformers know this attention by `NAME`. That changes no model."""
     AttentionInterface.register(NAME, _attention)
     AttentionMaskInterface.register(NAME, _mask)
 
 
 def _mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
-    plan = getattr(config, _PLAN, None)
-    return sdpa_mask(*args, config=config, **kwargs) if plan is None else _planned_mask(plan, **kwargs)
+    metadata = getattr(config, _METADATA, None)
+    return sdpa_mask(*args, config=config, **kwargs) if metadata is None else _packed_mask(metadata, **kwargs)
 
 
 @torch.compiler.disable
-def _planned_mask(plan: Plan, mask_function: Any, local_size: int | None = None, **_: Any) -> _PlannedMask:
+def _packed_mask(
+    metadata: AttentionMetadata, mask_function: Any, local_size: int | None = None, **_: Any
+) -> PackedMask:
     expected = causal_mask_function if local_size is None else sliding_window_causal_mask_function(local_size)
     if not _same_closure(mask_function, expected):
         raise CannotPack("its attention mask is neither causal nor a sliding window")
-    return _PlannedMask(plan, local_size)
+    return PackedMask(metadata, local_size)
 
 
 def _same_closure(a: Any, b: Any) -> bool:
+    """Whether two functions have the same code and close over the same values."""
     if isinstance(b, tuple):
         return isinstance(a, tuple) and len(a) == len(b) and all(map(_same_closure, a, b))
     if not callable(b):
@@ -107,10 +93,14 @@ def _attention(
     is_causal: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    options = Options(query.shape[3] ** -0.5 if scaling is None else scaling, None, softcap, dropout, s_aux)
-    if isinstance(attention_mask, _PlannedMask):
-        return _over_segments(query, key, value, attention_mask, options, kwargs), None
-    if getattr(getattr(module, "config", None), _PLAN, None) is not None:
+    """Attends over segments under a `PackedMask`, and otherwise as transformers would. Returns (B, Q, Hq, Dv)."""
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    if isinstance(attention_mask, PackedMask):
+        if unknown := [name for name, given in kwargs.items() if given is not None and name not in _HARMLESS]:
+            raise CannotPack(f"its attention takes {unknown}")
+        options = Options(scale, attention_mask.window, softcap, dropout)
+        return _over_segments(query, key, value, attention_mask.metadata, options, s_aux), None
+    if getattr(getattr(module, "config", None), _METADATA, None) is not None:
         raise CannotPack(f"{type(module).__name__} attends with a mask of its own")
     if softcap is None and s_aux is None:
         return sdpa_attention_forward(
@@ -119,27 +109,22 @@ def _attention(
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if attention_mask is None and causal and query.shape[2] > 1:  # what sdpa_mask means by None
         attention_mask = query.new_ones(query.shape[2], key.shape[2], dtype=torch.bool).tril_()
-    return attend_block(query, key, value, attention_mask, options).transpose(1, 2).contiguous(), None
+    out = dense_attention(query, key, value, attention_mask, Options(scale, None, softcap, dropout), s_aux)
+    return out.transpose(1, 2).contiguous(), None
 
 
-@torch.compiler.disable
 def _over_segments(
-    query: Tensor, key: Tensor, value: Tensor, mask: _PlannedMask, options: Options, extras: dict[str, Any]
+    query: Tensor, key: Tensor, value: Tensor, metadata: AttentionMetadata, options: Options, sinks: Tensor | None
 ) -> Tensor:
-    if unknown := [name for name, given in extras.items() if given is not None and name not in _HARMLESS]:
-        raise CannotPack(f"its attention takes {unknown}")
     rows, _, length, _ = query.shape
-    if rows * length != mask.plan.tokens or key.shape[2] != length:
-        raise CannotPack("its attention does not have one query and one key for each token")
     device = query.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     q, k, v = _by_token(query, dtype), _by_token(key, dtype), _by_token(value, dtype)
-    window = mask.window if mask.window is not None and mask.window < mask.plan.max_seqlen_k else None
-    out = attend(q, k, v, mask.plan, options if window is None else options._replace(window=window)).contiguous()
+    out = metadata.attend(q, k, v, options, sinks).contiguous()
     return out.view(rows, length, *out.shape[1:])
 
 
 def _by_token(heads: Tensor, dtype: torch.dtype) -> Tensor:
-    """(B, H, L, D) to (B * L, H, D). It runs three times in a layer, so it calls no operator that it can spare."""
+    """(B, H, L, D) to (B * L, H, D)."""
     tokens = heads.transpose(1, 2).flatten(0, 1)
-    return tokens if tokens.dtype == dtype and tokens.stride(2) == 1 else tokens.to(dtype).contiguous()
+    return tokens if tokens.dtype == dtype else tokens.to(dtype)  # even a cast that does nothing costs the host

@@ -1,120 +1,144 @@
-"""Picks the variable-length kernel for a call, and adapts the flash-attn packages to one signature."""
+"""Chooses the kernel for a call of the attention operator."""
 
-import importlib
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .builtin import builtin_kernel
-from .reference import plain_kernel
-from .segments import Kernel, Options, Plan
+from ... import logs
+from . import flash, reference
+from .segments import Options, Varlen
 
-# attn_implementation: the module that has `flash_attn_varlen_func`, and the package that installs it
-_PACKAGES = {
-    "flash_attention_2": ("flash_attn.flash_attn_interface", "flash-attn"),
-    "flash_attention_3": ("flash_attn_interface", "flash-attn-3"),
-    "flash_attention_4": ("flash_attn.cute", "flash-attn-4"),
+
+class Backend(Protocol):
+    """Causal attention within each segment, with the mask aligned to the segment's last key. 8 divides D."""
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, options: Options, seed: int
+    ) -> tuple[Tensor, Tensor]:
+        """q (N, Hq, D), k and v (K, Hkv, D) to `out` (N, Hq, D) and the scores' log-sum-exp, fp32 (Hq, N)."""
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        varlen: Varlen,
+        options: Options,
+        seed: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of q, k and v. The same `seed` gives the same dropout."""
+
+
+class _Kernel(NamedTuple):
+    label: str
+    load: Callable[[], Backend]
+    package: str | None = None
+
+
+class _Call(NamedTuple):
+    """What decides whether a kernel can run."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_dim: int
+    softcap: bool
+    dropout: bool
+    deterministic: bool
+
+
+IMPLEMENTATIONS = {  # by attn_implementation, fastest first on long segments
+    "flash_attention_4": _Kernel("flash-attn 4", flash.Flash4, "flash-attn-4"),
+    "flash_attention_3": _Kernel("flash-attn 3", flash.Flash3, "flash-attn-3"),
+    "sdpa": _Kernel("PyTorch's built-in FlashAttention", flash.Builtin),
+    "flash_attention_2": _Kernel("flash-attn 2", flash.Flash2, "flash-attn"),
+    "eager": _Kernel("plain PyTorch", lambda: reference),
 }
+_ON_SHORT_SEGMENTS = ["sdpa", "flash_attention_2", "flash_attention_4", "flash_attention_3", "eager"]
 # Multiply-adds in a layer's scores from which versions 3 and 4 repay their slower launch.
 _LONG = 1 << 33
 
 
-@cache
-def _load(name: str) -> Callable[..., Any] | Exception:
-    try:
-        return importlib.import_module(_PACKAGES[name][0]).flash_attn_varlen_func
-    except Exception as error:  # a binary built for another PyTorch fails in many ways
-        return error
-
-
-def require_kernel(name: str | None) -> None:
+def require(name: str | None) -> None:
     """Raises if `name` asks for a flash-attn package that does not import."""
-    if name in _PACKAGES and isinstance(error := _load(name), Exception):
+    if name in IMPLEMENTATIONS and isinstance(error := _load(name), Exception):
         raise ImportError(
-            f"attn_implementation={name!r} needs the {_PACKAGES[name][1]} package, which does not import ({error}). "
-            "Install it, or pass no attention option to use the FlashAttention kernel built into PyTorch."
+            f"attn_implementation={name!r} needs the {IMPLEMENTATIONS[name].package} package, which does not import "
+            f"({error}). Install it, or pass no attention option to use the FlashAttention kernel built into PyTorch."
         ) from error
 
 
-def choose_kernel(name: str | None) -> Kernel:
-    """The kernel for an `attn_implementation`. None picks the fastest that is correct, call by call."""
-    if name not in (None, "eager", "sdpa", *_PACKAGES):
-        raise ValueError(
-            f"attn_implementation={name!r} cannot run packed samples; "
-            f"pass None, 'sdpa', 'eager' or one of {list(_PACKAGES)}, or packing_samples=False."
-        )
-    return plain_kernel if name == "eager" else partial(_dispatch, name)
-
-
-def _dispatch(asked: str | None, q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
-    name = asked
-    if asked in _PACKAGES:
-        require_kernel(asked)
-        if lack := _lacks(asked, q, options):
-            raise ValueError(f"attn_implementation={asked!r} cannot run {lack}; pass no attention option.")
-    else:
-        order = ["sdpa"] if asked else _fastest_first(q, plan)
-        name = next((n for n in order if not _lacks(n, q, options) and (n == "sdpa" or callable(_load(n)))), None)
-    if name is None:
-        return plain_kernel(q, k, v, plan, options)
-    return (builtin_kernel if name == "sdpa" else partial(_from_package, name))(q, k, v, plan, options)
-
-
-def _fastest_first(q: Tensor, plan: Plan) -> list[str]:
-    newer, older = ["flash_attention_4", "flash_attention_3"], ["sdpa", "flash_attention_2"]
-    return newer + older if plan.pairs * q.shape[1] * q.shape[2] >= _LONG else older + newer
+def choose(asked: str | None, q: Tensor, varlen: Varlen, options: Options) -> Backend:
+    """Returns the backend for an `attn_implementation`, and logs it. None takes the fastest that can run the call."""
+    _, heads, head_dim = q.shape
+    flags = bool(options.softcap), bool(options.dropout), torch.are_deterministic_algorithms_enabled()
+    is_long = varlen.pairs * heads * head_dim >= _LONG
+    backend, message = _choose(asked, _Call(q.device, q.dtype, head_dim, *flags), is_long)
+    logs.report(message)
+    return backend
 
 
 @cache
-def _generation(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
+def _choose(asked: str | None, call: _Call, is_long: bool) -> tuple[Backend, str]:
+    if asked is None:
+        order = list(IMPLEMENTATIONS) if is_long else _ON_SHORT_SEGMENTS
+    elif IMPLEMENTATIONS[asked].package is None:
+        order = [asked, "eager"]
+    else:
+        require(asked)
+        if reason := _why_cannot_run(asked, call):
+            raise ValueError(f"attn_implementation={asked!r} {reason}; pass no attention option.")
+        order = [asked]
+    chosen = next(name for name in order if not _why_cannot_run(name, call))
+
+    skipped: dict[str, list[str]] = {}
+    for name in list(IMPLEMENTATIONS)[: list(IMPLEMENTATIONS).index(chosen)]:
+        if name not in order:
+            reason = f"attn_implementation={asked!r} rules it out"
+        else:
+            reason = _why_cannot_run(name, call, imports=is_long or chosen == "eager")
+            reason = f"it {reason}" if reason else "it is tried only on long segments, which repay its slower launch"
+        skipped.setdefault(reason, []).append(IMPLEMENTATIONS[name].label)
+    reasons = "".join(f" Not {' or '.join(labels)}: {reason}." for reason, labels in skipped.items())
+    backend: Any = _load(chosen)
+    return backend, f"Attention kernel: {IMPLEMENTATIONS[chosen].label}.{reasons}"
 
 
-def _lacks(name: str, q: Tensor, options: Options) -> str | None:
-    """What about this call the kernel cannot do."""
-    if not q.is_cuda or q.dtype == torch.float32:
-        return f"{q.dtype} on {q.device}"
-    generation, depth = _generation(q.device), q.shape[2]
+def _why_cannot_run(name: str, call: _Call, imports: bool = True) -> str | None:
+    """What keeps a kernel from serving `call`. Without `imports` its package is not tried, which takes seconds."""
+    if name == "eager":
+        return None
+    generation = _generation(call.device)
+    if generation is None or call.dtype == torch.float32:
+        return f"cannot run {call.dtype} on {call.device}"
     second = name in ("sdpa", "flash_attention_2")
     if generation not in (range(8, 100) if second else (9,) if name == "flash_attention_3" else (9, 10)):
-        return f"on a GPU of compute capability {generation}.x"
-    if depth > (256 if second or generation == 9 else 128):
-        return f"heads of size {depth}"
-    if options.dropout and (not second or options.softcap):
-        return "this attention dropout"
-    if options.softcap and name == "sdpa":
-        return "an attention softcap"
-    if options.sinks is not None and name not in ("sdpa", "flash_attention_4"):
-        return "attention sinks"
+        return f"cannot run on a GPU of compute capability {generation}.x"
+    if call.head_dim > (256 if second or generation == 9 else 128):
+        return f"cannot run heads of size {call.head_dim}"
+    if name == "flash_attention_3" and call.deterministic and call.head_dim > 192:  # which it pads to 256
+        return f"cannot run heads of size {call.head_dim} with deterministic algorithms"
+    if call.dropout and (not second or call.softcap):
+        return "cannot run this attention dropout"
+    if call.softcap and name == "sdpa":
+        return "cannot run an attention softcap"
+    if imports and isinstance(error := _load(name), Exception):
+        return f"does not import ({error})"
     return None
 
 
-def _from_package(name: str, q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
-    cu_seqlens_q, cu_seqlens_k, _ = plan.on(q.device)
-    optional: dict[str, Any] = {}
-    if options.window is not None:
-        optional["window_size"] = (options.window - 1, 0)
-    if options.softcap:
-        optional["softcap"] = float(options.softcap)
-    if options.dropout:
-        optional["dropout_p"] = options.dropout
-    if options.sinks is not None:
-        optional["learnable_sink"] = options.sinks.to(q.dtype)
-    function: Any = _load(name)
-    out = function(
-        q,
-        k,
-        v,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=plan.max_seqlen_q,
-        max_seqlen_k=plan.max_seqlen_k,
-        softmax_scale=options.scale,
-        causal=True,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-        **optional,
-    )
-    return out[0] if isinstance(out, tuple) else out
+def _generation(device: torch.device) -> int | None:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
+
+
+@cache
+def _load(name: str) -> Backend | Exception:
+    try:
+        return IMPLEMENTATIONS[name].load()
+    except Exception as error:  # a binary built for another PyTorch fails in many ways
+        return error.with_traceback(None)  # whose frames would keep the caller's tensors alive

@@ -7,11 +7,11 @@ from torch import Tensor
 from ..triton_utils import narrowed, run_by_row, with_unit_stride
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["order", "offsets"])
 def _sum_rows(
     matrix: tl.tensor,
     order: tl.tensor,
-    bounds: tl.tensor,
+    offsets: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
     out_stride: tl.tensor,
@@ -21,13 +21,14 @@ def _sum_rows(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    at, stop = tl.load(bounds + row), tl.load(bounds + row + 1)
+    at, stop = tl.load(offsets + row), tl.load(offsets + row + 1)
     while at < stop:
-        total += tl.load(matrix + tl.load(order + at) * stride + columns, mask=columns < WIDTH).to(tl.float32)
+        source = matrix + tl.load(order + at).to(tl.int64) * stride
+        total += tl.load(source + columns, mask=columns < WIDTH).to(tl.float32)
         at += 1
     tl.store(out + row * out_stride + columns, narrowed(total, out.dtype.element_ty), mask=columns < WIDTH)
 
 
-def sum_rows(matrix: Tensor, order: Tensor, bounds: Tensor, out: Tensor) -> None:
+def sum_rows(matrix: Tensor, order: Tensor, offsets: Tensor, out: Tensor) -> None:
     matrix = with_unit_stride(matrix)
-    run_by_row(_sum_rows, out, matrix, order, bounds, out, matrix.stride(0), out.stride(0))
+    run_by_row(_sum_rows, out, matrix, order, offsets, out, matrix.stride(0), out.stride(0))

@@ -1,107 +1,124 @@
-"""Attention in plain PyTorch, a block of queries at a time: any device, dtype and option, in bounded memory."""
+"""Attention in plain PyTorch, for any device, dtype and option.
+
+`forward` and `backward` are a backend, as backends.py describes one. They take a block of queries at a time, in fp32.
+"""
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .segments import Options, Plan
+from .segments import Options, Varlen
 
 
-def attend_block(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, generator: torch.Generator | None = None
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, sinks: Tensor | None
 ) -> Tensor:
-    """Heads come first: q (..., Hq, Q, D), k and v (..., Hkv, K, D). `mask` is boolean, or added to the scores."""
-    heads, queries = q.shape[-3:-1]
+    """Differentiable attention under any `mask`, which is boolean or is added to the scores.
 
-    def by_kv_head(x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-3], k.shape[-3], -1, x.shape[-1])
-
-    def by_query_head(x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-3], heads, queries, x.shape[-1])
-
+    q is (B, Hq, Q, D), and k and v are (B, Hkv, K, D). The whole fp32 matrix of scores is built.
+    """
     with torch.autocast(q.device.type, enabled=False):
-        scores = by_query_head(by_kv_head(q.float() * options.scale) @ k.float().mT)
-        if options.softcap:
-            scores = options.softcap * torch.tanh(scores / options.softcap)
+        scores = _scores(q.float(), k.float(), options)
         if mask is not None:
             lowest = torch.finfo(scores.dtype).min  # finite, for a row of padding that sees nothing
             scores = scores.where(mask, lowest) if mask.dtype == torch.bool else scores + mask
         weights = scores.softmax(-1)
-        if options.sinks is not None:
-            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - options.sinks.float()[:, None, None])
-        if options.dropout:
-            kept = torch.empty_like(weights).bernoulli_(1 - options.dropout, generator=generator)
-            weights = weights * kept / (1 - options.dropout)
-        return by_query_head(by_kv_head(weights) @ v.float()).to(q.dtype)
+        if sinks is not None:
+            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.float()[:, None, None])
+        return _grouped_matmul(torch.nn.functional.dropout(weights, options.dropout), v.float()).to(q.dtype)
 
 
-def plain_kernel(q: Tensor, k: Tensor, v: Tensor, plan: Plan, options: Options) -> Tensor:
-    return _Blocks.apply(q, k, v, options.sinks, plan, options._replace(sinks=None))
+def forward(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, options: Options, seed: int) -> tuple[Tensor, Tensor]:
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        for queries, keys, masked, dropout in _blocks(q, varlen, options, seed):
+            scores = _scores(_by_head(q[queries]), _by_head(k[keys]), options).masked_fill_(masked, -torch.inf)
+            lse[:, queries] = scores.logsumexp(-1)
+            weights = scores.softmax(-1).mul_(dropout)
+            out[queries] = _grouped_matmul(weights, _by_head(v[keys])).transpose(0, 1)
+    return out, lse
 
 
-def _blocks(q: Tensor, plan: Plan, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Queries, the keys that any of them sees, and the mask between the two."""
+def backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    varlen: Varlen,
+    options: Options,
+    seed: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q, grad_k, grad_v = q.new_empty(q.shape), *(t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
+
+    def sum_over_queries(by_key: Tensor, by_query: Tensor) -> Tensor:
+        """(Hq, Q, K) and (Hq, Q, D) to (K, Hkv, D)."""
+        return (_grouped(by_key, k.shape[1]).mT @ _grouped(by_query, k.shape[1])).transpose(0, 1)
+
+    with torch.autocast(q.device.type, enabled=False):
+        for queries, keys, masked, dropout in _blocks(q, varlen, options, seed):
+            block_q, block_k, block_grad = _by_head(q[queries]), _by_head(k[keys]), _by_head(grad[queries])
+            scores = _scores(block_q, block_k, options)
+            weights = (scores - lse[:, queries, None]).exp_().masked_fill_(masked, 0)
+            grad_v[keys] += sum_over_queries(weights * dropout, block_grad)
+            grad_weights = _grouped_matmul(block_grad, _by_head(v[keys]).mT).mul_(dropout)
+            # This equals grad . out, but `out` has been rounded.
+            mean = (grad_weights * weights).sum(-1, keepdim=True)
+            grad_scores = grad_weights.sub_(mean).mul_(weights).mul_(options.scale)
+            if options.softcap:
+                grad_scores *= 1 - (scores / options.softcap) ** 2
+            grad_q[queries] = _grouped_matmul(grad_scores, block_k).transpose(0, 1)
+            grad_k[keys] += sum_over_queries(grad_scores, block_q)
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype)
+
+
+def sum_rows(matrix: Tensor, order: Tensor, offsets: Tensor, out: Tensor) -> None:
+    """Row i of `out` becomes the sum, in fp32, of the rows `order[offsets[i] : offsets[i + 1]]` of `matrix`."""
+    total = out.new_zeros(out.shape, dtype=torch.float32)
+    out.copy_(total.index_add_(0, torch.repeat_interleave(offsets.diff()), matrix[order].float()))
+
+
+def _blocks(
+    q: Tensor, varlen: Varlen, options: Options, seed: int
+) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
+    """Yields a block's queries, the keys that any of them sees, the pairs that are masked, and dropout's factors."""
     budget = (1 << 26 if q.is_cuda else 1 << 22) // q.shape[1]
-    cu_seqlens_q, cu_seqlens_k = plan.segments.cu_seqlens_q.tolist(), plan.segments.cu_seqlens_k.tolist()
+    generator = torch.Generator(q.device).manual_seed(seed) if options.dropout else None
+    cu_seqlens_q, cu_seqlens_k = varlen.host_cu_seqlens.reshape(2, -1).tolist()
     for (first, last), (first_key, last_key) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
         own = last_key - last  # from a query's index to its own key's
         step = min(1024, max(16, budget // (last_key - first_key)))
         for start in range(first, last, step):
             stop = min(start + step, last)
-            oldest = first_key if window is None else max(first_key, start + own - window + 1)
-            mask = q.new_ones(stop - start, stop + own - oldest, dtype=torch.bool).tril_(start + own - oldest)
-            if window is not None:
-                mask.triu_(start + own - oldest - window + 1)
-            yield slice(start, stop), slice(oldest, stop + own), mask
+            oldest = first_key if options.window is None else max(first_key, start + own - options.window + 1)
+            seen = q.new_ones(stop - start, stop + own - oldest, dtype=torch.bool).tril_(start + own - oldest)
+            if options.window is not None:
+                seen.triu_(start + own - oldest - options.window + 1)
+            dropout: Tensor | float = 1.0
+            if generator is not None:
+                kept = q.new_empty(q.shape[1], *seen.shape, dtype=torch.float32)
+                dropout = kept.bernoulli_(1 - options.dropout, generator=generator) / (1 - options.dropout)
+            yield slice(start, stop), slice(oldest, stop + own), ~seen, dropout
 
 
-def _attend_rows(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options, rng: torch.Generator | None
-) -> Tensor:
-    return attend_block(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), mask, options, rng).transpose(0, 1)
+def _by_head(tokens: Tensor) -> Tensor:
+    return tokens.transpose(0, 1).float()
 
 
-def _generator(seed: int | None, device: torch.device) -> torch.Generator | None:
-    return None if seed is None else torch.Generator(device).manual_seed(seed)
+def _scores(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    scores = _grouped_matmul(q * options.scale, k.mT)
+    return options.softcap * torch.tanh(scores / options.softcap) if options.softcap else scores
 
 
-class _Blocks(torch.autograd.Function):
-    """Saves no scores: backward forms each block again, with the same dropout."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, plan: Plan, options: Options
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, sinks)
-        ctx.plan, ctx.options = plan, options
-        ctx.seed = int(torch.randint(1 << 62, ())) if options.dropout else None
-        rng, options = _generator(ctx.seed, q.device), options._replace(sinks=sinks)
-        out = q.new_empty(*q.shape[:2], v.shape[2])
-        for queries, keys, mask in _blocks(q, plan, options.window):
-            out[queries] = _attend_rows(q[queries], k[keys], v[keys], mask, options, rng)
-        return out
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = [t for t in ctx.saved_tensors if t is not None]
-        totals = [torch.zeros_like(t, dtype=torch.float32) for t in inputs]
-        rng = _generator(ctx.seed, grad.device)
-        for queries, keys, mask in _blocks(grad, ctx.plan, ctx.options.window):
-            spans = queries, keys, keys, slice(None)
-            leaves = [t[span].detach().float().requires_grad_() for t, span in zip(inputs, spans, strict=False)]
-            with torch.enable_grad():
-                options = ctx.options._replace(sinks=leaves[3] if len(leaves) == 4 else None)
-                out = _attend_rows(leaves[0], leaves[1], leaves[2], mask, options, rng)
-            for total, span, part in zip(totals, spans, torch.autograd.grad(out, leaves, grad[queries]), strict=False):
-                total[span] += part
-        return *(total.to(t.dtype) for total, t in zip(totals, inputs, strict=True)), *(None,) * (6 - len(inputs))
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """(..., Hq, Q, X) to (..., Hkv, Hq / Hkv * Q, X)."""
+    return x.reshape(*x.shape[:-3], kv_heads, -1, x.shape[-1])
 
 
-def sum_rows(matrix: Tensor, order: Tensor, bounds: Tensor, out: Tensor) -> None:
-    """Row i of `out` becomes the sum, in fp32, of the rows `order[bounds[i] : bounds[i + 1]]` of `matrix`."""
-    total = out.new_zeros(out.shape, dtype=torch.float32)
-    out.copy_(total.index_add_(0, torch.repeat_interleave(bounds.diff()), matrix[order].float()))
+def _grouped_matmul(by_query_head: Tensor, by_kv_head: Tensor) -> Tensor:
+    """(..., Hq, Q, X) times (..., Hkv, X, Y), without repeating the second."""
+    product = _grouped(by_query_head, by_kv_head.shape[-3]) @ by_kv_head
+    return product.reshape(*by_query_head.shape[:-1], product.shape[-1])

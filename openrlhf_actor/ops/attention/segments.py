@@ -1,15 +1,17 @@
-"""What every attention layer of one forward is told."""
+"""What the attention operator is told about a layer and about a batch.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+A batch's segments travel as two flat tensors, one on the device and one on the host. A compiled graph guards on
+integers and on which tensors are None, but not on a tensor's content, so no batch makes it compile again.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ...distributed.group import Ring
-from ...layout import Segments
-from ...layout.upload import upload
+_HEADER = 5  # numbers in the host's tensor before its copy of cu_seqlens_q and cu_seqlens_k
 
 
 class Options(NamedTuple):
@@ -19,49 +21,51 @@ class Options(NamedTuple):
     window: int | None = None  # keys that a query sees, its own included
     softcap: float | None = None
     dropout: float = 0.0
-    sinks: Tensor | None = None  # (query heads,) logits that take probability and give no value
 
 
-class Indexed(NamedTuple):
-    cu_seqlens_q: Tensor  # int32
-    cu_seqlens_k: Tensor  # int32
-    keys: Tensor | None
+class Varlen(NamedTuple):
+    """S segments of N queries and K keys in all, as the kernels take them. The tensors are int32, on the device."""
+
+    cu_seqlens_q: Tensor  # (S + 1,)
+    cu_seqlens_k: Tensor  # (S + 1,)
+    kv_indices: Tensor  # (K,) the token of each key; empty when each segment's keys are its own tokens
+    kv_order: Tensor  # the inverse: token t is at kv_indices[kv_order[kv_offsets[t] : kv_offsets[t + 1]]]
+    kv_offsets: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    pairs: int  # of a query and a key that it sees, without a window
+    host_cu_seqlens: NDArray[np.int64]  # cu_seqlens_q, then cu_seqlens_k
 
 
-# Queries (N, Hq, D), and listed keys and values (K, Hkv, D), to a differentiable (N, Hq, D). 8 divides D.
-Kernel = Callable[[Tensor, Tensor, Tensor, "Plan", Options], Tensor]
+def encode_segments(
+    cu_seqlens_q: NDArray[np.int64],
+    cu_seqlens_k: NDArray[np.int64],
+    kv_indices: NDArray[np.int64] | None,
+    device: torch.device,
+    ranks: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """Returns the device's tensor and the host's, without waiting for the device. `ranks` is the ring's size."""
+    queries, keys = np.diff(cu_seqlens_q), np.diff(cu_seqlens_k)
+    arrays = [cu_seqlens_q, cu_seqlens_k] + ([] if kv_indices is None else [kv_indices])
+    on_device = torch.from_numpy(np.concatenate(arrays, dtype=np.int32)).to(device, non_blocking=True)
+    indexed = offsets = 0
+    if kv_indices is not None:
+        indexed, offsets = len(kv_indices), ranks * int(cu_seqlens_q[-1]) + 1
+        tokens, order = on_device[-indexed:].sort(stable=True)
+        starts = torch.searchsorted(tokens, torch.arange(offsets, device=device, dtype=torch.int32), out_int32=True)
+        on_device = torch.cat([on_device, order.int(), starts])
+    header = [indexed, offsets, queries.max(), keys.max(), (queries * (2 * keys - queries)).sum() // 2]
+    on_host = torch.from_numpy(np.concatenate([header, cu_seqlens_q, cu_seqlens_k], dtype=np.int64))
+    for tensor in on_device, on_host:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return on_device, on_host
 
 
-class Plan:
-    """Segments, measured and uploaded once for all layers.
-
-    Not a dataclass or a tuple: FSDP and DeepSpeed would walk through those at every layer.
-    """
-
-    def __init__(self, segments: Segments, kernel: Kernel, ring: Ring | None = None) -> None:
-        self.segments, self.kernel, self.ring = segments, kernel, ring
-        queries, keys = np.diff(segments.cu_seqlens_q), np.diff(segments.cu_seqlens_k)
-        self.tokens = int(queries.sum())
-        self.max_seqlen_q, self.max_seqlen_k = int(queries.max()), int(keys.max())
-        self.pairs = int((queries * (keys - queries / 2)).sum())  # of a query and a key, without a window
-        self._uploaded: dict[torch.device, Indexed] = {}
-        self._copies: dict[torch.device, tuple[Tensor, Tensor]] = {}
-
-    def on(self, device: torch.device) -> Indexed:
-        if device not in self._uploaded:
-            segments = self.segments
-            self._uploaded[device] = Indexed(
-                upload(segments.cu_seqlens_q, device, torch.int32),
-                upload(segments.cu_seqlens_k, device, torch.int32),
-                None if segments.kv_indices is None else upload(segments.kv_indices, device),
-            )
-        return self._uploaded[device]
-
-    def copies(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The key list turned around, for backward: slot s is listed at `order[bounds[s] : bounds[s + 1]]`."""
-        keys: Any = self.on(device).keys
-        if device not in self._copies:
-            slots, order = keys.sort(stable=True)
-            count = self.tokens * (1 if self.ring is None else self.ring.size)
-            self._copies[device] = order, torch.searchsorted(slots, torch.arange(count + 1, device=device))
-        return self._copies[device]
+def decode_segments(on_device: Tensor, on_host: Tensor, device: torch.device) -> Varlen:
+    """Views the result of `encode_segments` by field. A layer on another `device` gets a copy."""
+    numbers = on_host.numpy()
+    indexed, offsets, max_seqlen_q, max_seqlen_k, pairs = numbers[:_HEADER].tolist()
+    bounds = (len(numbers) - _HEADER) // 2
+    on_device = on_device if on_device.device == device else on_device.to(device)
+    cu_q, cu_k, kv_indices, order, starts = on_device.split_with_sizes([bounds, bounds, indexed, indexed, offsets])
+    return Varlen(cu_q, cu_k, kv_indices, order, starts, max_seqlen_q, max_seqlen_k, pairs, numbers[_HEADER:])

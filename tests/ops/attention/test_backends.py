@@ -1,5 +1,6 @@
-"""Every variable-length kernel against dense float64 attention."""
+"""Every variable-length kernel against dense float64 attention, and the choice between them."""
 
+import re
 import sys
 import types
 
@@ -7,94 +8,100 @@ import pytest
 import torch
 
 from openrlhf_actor.layers.attention import check_choice
-from openrlhf_actor.layout import pack, read_batch
-from openrlhf_actor.ops.attention import backends
-from openrlhf_actor.ops.attention.backends import choose_kernel
-from openrlhf_actor.ops.attention.op import attend
-from openrlhf_actor.ops.attention.segments import Options, Plan
+from openrlhf_actor.layout import read_batch
+from openrlhf_actor.ops.attention import backends, reference
 
-from ..logprobs.oracle import relative_error
-from .oracle import dense, draw, shared_batch
+from .oracle import FEATURES, check_dropout, compare
 
-FEATURES = {
-    "causal": {},
-    "window": {"window": 37},
-    "softcap": {"softcap": 1.5},
-    "sinks": {"sinks": True, "window": 37},
-    "narrow-values": {"depths": (44, 20)},
-}
+FLASH = ["sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4"]
 
 
-def compare(kernel, device, dtype, tolerance, depths=(64, 64), sinks=False, batch=None, **options):
-    batch = batch or shared_batch()
-    layout = pack(batch, share=True)
-    ours = draw(layout.input_ids.size, device, dtype, depths, sinks)
-    exact = [t.detach().double().requires_grad_() for t in ours]
-    options = Options(0.2, **options)
-    got = attend(*ours[:3], Plan(layout.segments, kernel), options._replace(sinks=ours[3] if sinks else None))
-    got = got[layout.packed_index]
-    want = dense(
-        *(t[layout.packed_index] for t in exact[:3]), batch, options._replace(sinks=exact[3] if sinks else None)
-    )
-    upstream = torch.randn_like(got)
-    assert relative_error(got.detach(), want.detach()) < tolerance
-    for a, b in zip(torch.autograd.grad(got, ours, upstream), torch.autograd.grad(want, exact, upstream), strict=True):
-        assert relative_error(a, b) < 2 * tolerance
+@pytest.fixture
+def fresh_choice(monkeypatch):
+    monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
+    monkeypatch.setattr(backends, "_choose", backends._choose.__wrapped__)
 
 
-@pytest.mark.parametrize("feature", FEATURES)
-def test_plain_kernel(feature, device):
-    compare(choose_kernel("eager"), device, torch.float32, 1e-5, **FEATURES[feature])
+@pytest.mark.parametrize(
+    "feature", [pytest.param(name, marks=[pytest.mark.interpreter] * (name == "narrow-values")) for name in FEATURES]
+)
+def test_the_reference(feature, device):
+    compare("eager", device, torch.float32, 1e-5, **FEATURES[feature])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize("name", ["sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4"])
+@pytest.mark.parametrize("name", FLASH)
 def test_flash_kernels(name, feature, monkeypatch):
-    if name != "sdpa" and not callable(backends._load(name)):
+    if isinstance(backends._load(name), Exception):
         pytest.skip(f"{name} is not installed")
-    if feature == "sinks" and name in ("flash_attention_2", "flash_attention_3"):
-        pytest.skip("has no sinks")
     if (name, feature) != ("sdpa", "softcap"):
-        monkeypatch.setattr(backends, "plain_kernel", None)
-    compare(choose_kernel(name), "cuda", torch.bfloat16, 5e-3, **FEATURES[feature])
+        monkeypatch.setattr(reference, "forward", None)
+    compare(name, "cuda", torch.bfloat16, 5e-3, **FEATURES[feature])
 
 
 @pytest.mark.gpu
 def test_one_query_in_every_segment():
     batch = read_batch(torch.tensor([[1, 0, 0], [1, 2, 0], [1, 2, 3]]), torch.ones(3, 3).tril())
-    compare(choose_kernel("sdpa"), "cuda", torch.float16, 2e-3, batch=batch)
+    compare("sdpa", "cuda", torch.float16, 2e-3, batch=batch)
 
 
-def test_dropout_is_unbiased_and_the_same_in_backward(device):
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    layout = pack(shared_batch())
-    q, k, v = draw(layout.input_ids.size, device, dtype)
-    ones = torch.ones_like(v).requires_grad_()
-    out = attend(q, k, ones, Plan(layout.segments, choose_kernel(None)), Options(0.05, dropout=0.5)).float()
-    assert out.mean().item() == pytest.approx(1, abs=0.02)
-    assert out.std() > 0.05
-    upstream = torch.randn_like(out[:, :, :1]).expand_as(out) + 1
-    # The output is linear in the values, so this holds exactly if backward drops the same weights.
-    by_values = torch.autograd.grad(out, ones, upstream)[0].float().sum()
-    assert by_values.item() == pytest.approx((out * upstream).sum().item(), rel=1e-3 if device == "cuda" else 1e-5)
+def test_dropout(device):
+    check_dropout(None, device, *((torch.bfloat16, 1e-3) if device == "cuda" else (torch.float32, 1e-5)))
 
 
-@pytest.mark.parametrize("name", ["flash_attention_2", "flash_attention_3", "flash_attention_4"])
-def test_a_missing_package_is_an_error(name, monkeypatch):
-    monkeypatch.setattr(backends, "_load", backends._load.__wrapped__)
-    monkeypatch.setitem(sys.modules, "flash_attn", types.ModuleType("flash_attn"))  # as version 4 alone leaves it
-    monkeypatch.setitem(sys.modules, backends._PACKAGES[name][0], None)
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("flash_attention_2", "flash_attn.flash_attn_interface"),
+        ("flash_attention_3", "flash_attn_interface"),
+        ("flash_attention_4", "flash_attn.cute.interface"),
+    ],
+)
+def test_a_missing_package_is_an_error(name, module, monkeypatch, fresh_choice):
+    monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=f"attn_implementation='{name}' needs the flash-attn"):
         check_choice(name, packing=True)
 
 
-def test_a_requested_package_never_falls_back(monkeypatch):
-    monkeypatch.setattr(backends, "_load", lambda name: print)
+def test_the_preview_inside_flash_attn_2_is_not_taken_for_version_4(monkeypatch, fresh_choice):
+    preview = types.SimpleNamespace(_flash_attn_fwd=print, _flash_attn_bwd=lambda q, k, v, out, dout, lse: None)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", preview)
+    with pytest.raises(ImportError, match=r"flash-attn-4 package.*preview"):
+        check_choice("flash_attention_4", packing=True)
+
+
+def test_a_requested_package_never_falls_back(monkeypatch, fresh_choice):
+    monkeypatch.setattr(backends, "_load", lambda name: reference)
     with pytest.raises(ValueError, match=r"'flash_attention_2' cannot run torch\.float32 on cpu"):
-        compare(choose_kernel("flash_attention_2"), "cpu", torch.float32, 0)
+        compare("flash_attention_2", "cpu", torch.float32, 0)
 
 
 def test_an_implementation_that_cannot_pack_is_refused():
     with pytest.raises(ValueError, match="'flex_attention' cannot run packed"):
         check_choice("flex_attention", packing=True)
+
+
+@pytest.mark.parametrize(
+    ("installed", "asked", "change", "is_long", "message"),
+    [
+        (FLASH, None, {}, True, r"flash-attn 4\.$"),
+        (FLASH, None, {}, False, r"PyTorch's built-in.* Not flash-attn 4 or flash-attn 3: .*only on long segments"),
+        (FLASH, "sdpa", {}, True, r"PyTorch's built-in.*attn_implementation='sdpa' rules it out"),
+        (FLASH, None, {"dropout": True}, True, r"PyTorch's built-in.*cannot run this attention dropout"),
+        (FLASH, None, {"head_dim": 512}, True, r"plain PyTorch.*heads of size 512"),
+        (FLASH[:3], None, {"head_dim": 256}, True, r"flash-attn 3\. Not flash-attn 4: it does not import \(absent\)"),
+        (FLASH[:3], None, {"head_dim": 256, "deterministic": True}, True, r"PyTorch's built-in.*deterministic"),
+        (FLASH[:2], None, {"softcap": True}, False, r"flash-attn 2\..*softcap"),
+        (FLASH[:1], None, {"softcap": True}, False, r"plain PyTorch.*does not import.*softcap"),
+    ],
+)
+def test_the_choice_on_hopper_and_its_reasons(installed, asked, change, is_long, message, monkeypatch, fresh_choice):
+    monkeypatch.setattr(backends, "_generation", lambda device: 9)
+    monkeypatch.setattr(
+        backends, "_load", lambda name: name if name in [*installed, "eager"] else ImportError("absent")
+    )
+    call = backends._Call(torch.device("cuda"), torch.bfloat16, 128, False, False, False)._replace(**change)
+    chosen, said = backends._choose(asked, call, is_long)
+    assert said.startswith(f"Attention kernel: {backends.IMPLEMENTATIONS[chosen].label}.")
+    assert re.match(f"Attention kernel: {message}", said), said

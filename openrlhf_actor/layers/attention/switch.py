@@ -4,8 +4,9 @@ from typing import Any
 
 from ...hf.clone import own_configs
 from ...hf.structure import configs, has_activated_lora, model_name, text_config
-from ...ops.attention.backends import choose_kernel, require_kernel
-from .interface import NAME, CannotPack, register
+from ...ops.attention import IMPLEMENTATIONS, require
+from ..metadata import CannotPack
+from .interface import NAME, register
 
 _BEFORE = "_openrlhf_actor_previous_attention"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
@@ -26,12 +27,15 @@ def _why_cannot_pack(model: Any) -> str | None:
 
 def check_choice(name: str | None, packing: bool) -> None:
     """Raises for an `attn_implementation` that is not installed, or cannot pack. Needs no model."""
-    require_kernel(name)
-    if packing:
-        choose_kernel(name)
+    require(name)
+    if packing and name not in (None, *IMPLEMENTATIONS):
+        raise ValueError(
+            f"attn_implementation={name!r} cannot run packed samples; "
+            f"pass None or one of {sorted(IMPLEMENTATIONS)}, or packing_samples=False."
+        )
 
 
-def prepare(model: Any, name: str | None, packing: bool) -> None:
+def install(model: Any, name: str | None, packing: bool) -> None:
     """Installs this package's attention where packing needs it or it is the better default, else sets `name`."""
     reason = _why_cannot_pack(model)
     if packing and reason:
