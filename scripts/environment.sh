@@ -6,6 +6,9 @@ if ! cat requirements*.txt setup.py | cmp -s - .venv/installed; then
   echo "Installing the requirements into .venv; this takes a few minutes, once." >&2
   python -m pip install --quiet --requirement requirements.txt
   python -m pip install --quiet --no-deps --requirement requirements-no-deps.txt
+  # flash-attn's Python layer without its compiled extension, for one test module; it stays off the path.
+  FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE python -m pip install --quiet --no-deps \
+    --no-build-isolation --no-cache-dir --upgrade --target .venv/flash-attn --requirement requirements-flash-attn.txt
   python -m pip install --quiet --no-deps --editable .
   cat requirements*.txt setup.py >.venv/installed
 fi
