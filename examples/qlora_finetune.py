@@ -23,6 +23,7 @@ from transformers import AutoTokenizer
 from openrlhf_actor import Actor
 
 Chat = list[dict[str, str]]
+ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 
 
 class Sample(NamedTuple):
@@ -67,6 +68,8 @@ def as_chat(record: Any) -> Chat:
     for turn in chat:
         if not isinstance(turn, dict) or not all(isinstance(turn.get(key), str) for key in ("role", "content")):
             raise ValueError(f"the turn {turn!r} needs a role and a content that are both strings.")
+        if turn["role"] not in ROLES:  # a chat template would drop the turn, or print the word as it is
+            raise ValueError(f"the role {turn['role']!r} is unknown; write one of {', '.join(ROLES)}.")
     if not any(turn["content"].strip() for turn in chat[:-1]):
         raise ValueError("the prompt is empty; fill it in or remove the line.")
     if chat[-1]["role"] != "assistant" or not chat[-1]["content"].strip():

@@ -1,6 +1,7 @@
 """Prints the log-probability and the entropy of each token of some responses."""
 
 import argparse
+from typing import NoReturn
 
 import torch
 from transformers import AutoTokenizer
@@ -23,11 +24,19 @@ def main() -> None:
     args = parser.parse_args()
     pairs = args.pair or PAIRS
 
+    def fail(error: Exception) -> NoReturn:
+        parser.error(
+            str(error).replace("pretrain_or_model", "--model").replace("packing_samples=False", "--no-packing")
+        )
+
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = "bf16" if device == "cuda" else "fp32"
-    actor = Actor(args.model, param_dtype=dtype, packing_samples=not args.no_packing, temperature=args.temperature)
+    try:
+        actor = Actor(args.model, param_dtype=dtype, packing_samples=not args.no_packing, temperature=args.temperature)
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+    except (OSError, ValueError) as error:
+        fail(error)
     actor.to(device)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
 
     def encode(prompt: str) -> list[int]:
         if tokenizer.chat_template is None:
@@ -47,8 +56,11 @@ def main() -> None:
     sequences = torch.tensor(rows, device=device)
     attention_mask = sequences >= 0
     action_mask = attention_mask[:, left:]
-    with torch.no_grad():
-        log_probs, output = actor(sequences, action_mask, attention_mask, return_output=True, return_entropy=True)
+    try:
+        with torch.no_grad():
+            log_probs, output = actor(sequences, action_mask, attention_mask, return_output=True, return_entropy=True)
+    except ValueError as error:  # a text that is too long, or a model that turns out not to pack
+        fail(error)
 
     for row, ((prompt, _), response) in enumerate(zip(pairs, responses, strict=True)):
         print(f"\n{prompt}\n  {'token':<16}{'log-prob':>10}{'entropy':>10}")

@@ -10,8 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 
 from . import scoring, weights
-from .checks import check_count, check_flag, check_temperature, check_tensor
-from .distributed.group import Ring
+from .checks import check_count, check_flag, check_temperature
 from .hf.structure import has_vision
 from .hf.unwrap import base_model, unwrapped
 from .layers import checkpointing
@@ -107,7 +106,7 @@ class Actor(nn.Module):
         self.is_vlm = has_vision(base_model(self.model).config)
         self._attention = options.attention
         self._preparation = Preparation(changes)
-        self._sampler: Sampler | None = None
+        self._sampler = Sampler(self._preparation)
 
     def forward(
         self,
@@ -153,7 +152,7 @@ class Actor(nn.Module):
             packing=self.packing_samples,
             share=self.share_prefixes,
             attn_implementation=self._attention,
-            ring=None if ring_attn_group is None else Ring.of(ring_attn_group),
+            ring_attn_group=ring_attn_group,
             refusal=None if return_output else _why_output_is_needed(wants_log_probs, return_entropy, return_logits),
         )
         inputs = scoring.Inputs(sequences, attention_mask, action_mask, packed_seq_lens, mm_inputs)
@@ -203,12 +202,7 @@ class Actor(nn.Module):
         request = Request(
             max_new_tokens, n, do_sample, temperature, top_k, top_p, eos_token_id, pad_token_id, pad_to_max
         )
-        device = check_tensor("input_ids", input_ids).device
-        with self._preparation.reporting():
-            capabilities = self._preparation.capabilities(self.model, device, self.packing_samples)
-        if self._sampler is None or self._sampler.capabilities is not capabilities:
-            self._sampler = Sampler(capabilities)
-        return self._sampler.generate(self.model, input_ids, attention_mask, request)
+        return self._sampler.generate(self.model, input_ids, attention_mask, request, self.packing_samples)
 
     def reference(self) -> AbstractContextManager[None]:
         """Within this context the Actor is the model it started from: adapter off, no dropout, no gradient."""

@@ -1,5 +1,8 @@
 """Cuts a rollout batch into micro-batches under a token budget."""
 
+import heapq
+import itertools
+
 import numpy as np
 import torch.distributed as dist
 from torch import Tensor
@@ -7,6 +10,7 @@ from torch import Tensor
 from .checks import check_count
 from .distributed.errors import together
 from .layout import read_batch
+from .layout.batch import Indices, offsets
 from .layout.prefixes import neighbours
 
 _Row = tuple[int, int, int]  # index, tokens, tokens in common with the row before it in dictionary order
@@ -41,11 +45,7 @@ def split_batch(
             f"With max_tokens={budget} one rank of group needs {count} micro-batches, "
             f"but another has only {fewest_rows} rows; raise max_tokens, or even out the ranks' rows."
         )
-    while len(bins) < count:
-        fullest = max((b for b in bins if len(b) > 1), key=lambda b: _cost(b, shared))
-        bins.remove(fullest)
-        bins += _halves(fullest)
-    return [sorted(index for index, _, _ in members) for members in bins]
+    return [sorted(index for index, _, _ in members) for members in _split_further(bins, count, shared)]
 
 
 def _rows(sequences: Tensor, attention_mask: Tensor | None, budget: int) -> list[_Row]:
@@ -63,34 +63,50 @@ def _cost(rows: list[_Row], shared: bool) -> int:
     return sum(tokens for _, tokens, _ in rows) - (sum(common for _, _, common in rows[1:]) if shared else 0)
 
 
-def _halves(rows: list[_Row]) -> list[list[_Row]]:
-    """Cuts where neighbours have least in common, and among equals nearest the middle."""
-    at = min(range(1, len(rows)), key=lambda i: (rows[i][2], abs(2 * i - len(rows))))
-    return [rows[:at], rows[at:]]
+def _weakest_link(common: Indices) -> int:
+    """Where to cut a run of rows: before the one with least in `common`, and among equals nearest the middle."""
+    candidates = np.flatnonzero(common[1:] == common[1:].min()) + 1
+    return int(candidates[np.abs(2 * candidates - len(common)).argmin()])
 
 
 def _families(rows: list[_Row], budget: int, shared: bool) -> list[list[_Row]]:
     """The largest branches of the prefix tree that fit. Each one's first row is marked as sharing nothing."""
-    families, todo = [], [rows]
+    _, tokens, common = np.array(rows).T
+    spared = common * bool(shared)
+    costs, families, todo = offsets(tokens - spared), [], [(0, len(rows))]
     while todo:
-        branch = todo.pop()
-        if _cost(branch, shared) > budget:
-            todo += _halves(branch)
+        start, stop = todo.pop()
+        if costs[stop] - costs[start] + spared[start] > budget:
+            cut = start + _weakest_link(common[start:stop])
+            todo += [(start, cut), (cut, stop)]
         else:
-            families.append([(*branch[0][:2], 0), *branch[1:]])
+            families.append([(*rows[start][:2], 0), *rows[start + 1 : stop]])
     return families
 
 
 def _first_fit(families: list[list[_Row]], budget: int, shared: bool) -> list[list[_Row]]:
     """Puts each family, the costliest first, into the first bin that has room."""
-    bins: list[list[_Row]] = []
-    loads: list[int] = []
+    bins: list[list[_Row]] = [[] for _ in families]
+    leaves = 1 << len(families).bit_length()
+    room = [budget] * (2 * leaves)  # a binary tree over the bins: each node holds the most room below it
     for family in sorted(families, key=lambda family: -_cost(family, shared)):
-        cost = _cost(family, shared)
-        at = next((i for i, load in enumerate(loads) if load + cost <= budget), len(bins))
-        if at == len(bins):
-            bins.append([])
-            loads.append(0)
-        bins[at] += family
-        loads[at] += cost
-    return bins
+        cost, node = _cost(family, shared), 1
+        while node < leaves:
+            node = 2 * node + (room[2 * node] < cost)
+        bins[node - leaves] += family
+        room[node] -= cost
+        while node := node // 2:
+            room[node] = max(room[2 * node], room[2 * node + 1])
+    return [members for members in bins if members]
+
+
+def _split_further(bins: list[list[_Row]], count: int, shared: bool) -> list[list[_Row]]:
+    """Halves the fullest bin that has several rows, until there are `count` bins."""
+    order = itertools.count()
+    heap = sorted((len(rows) == 1, -_cost(rows, shared), next(order), rows) for rows in bins)
+    while len(heap) < count:
+        rows = heapq.heappop(heap)[-1]
+        cut = _weakest_link(np.array([common for _, _, common in rows]))
+        for half in rows[:cut], rows[cut:]:
+            heapq.heappush(heap, (len(half) == 1, -_cost(half, shared), next(order), half))
+    return [rows for *_, rows in sorted(heap, key=lambda entry: entry[2])]

@@ -1,12 +1,15 @@
 """Keeps a model ready to be scored and sampled, whatever a trainer does to it between calls."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from . import logs
+from .distributed.errors import share
+from .distributed.sharding import Sharding
 from .hf.structure import model_name
 from .hf.unwrap import base_model
 from .layers import attention
@@ -21,6 +24,7 @@ class Preparation:
         self._changes = changes  # what loading did to the layers, in words
         self._said: set[str] = set()
         self._capabilities: Capabilities | None = None
+        self._awaits_backward = False
         with self.reporting():
             pass
 
@@ -35,10 +39,31 @@ class Preparation:
                 logs.report(change)
         return logs.reporting(self._said)
 
+    @contextmanager
+    def calling(self, model: nn.Module) -> Iterator[Sharding]:
+        """Surrounds a call of the model, so that it uses the current weights and leaves none gathered."""
+        sharding = Sharding.of(model)
+        if self._awaits_backward:
+            sharding.release()
+        self._awaits_backward = bool(sharding.fsdp_units) and torch.is_grad_enabled()
+        try:
+            with self.reporting():
+                yield sharding
+        finally:
+            if not torch.is_grad_enabled():
+                sharding.release()
+
+    def note_backward_of(self, results: Iterable[Tensor]) -> None:
+        """Leaves it to FSDP what stays gathered, once a gradient reaches one of these results of a call."""
+        for result in results:
+            if self._awaits_backward and result.requires_grad:
+                result.register_hook(lambda _: setattr(self, "_awaits_backward", False))
+
     @torch.compiler.disable
-    def capabilities(self, model: nn.Module, device: torch.device, packing: bool) -> Capabilities:
+    def capabilities(self, model: nn.Module, sharding: Sharding, device: torch.device, packing: bool) -> Capabilities:
         """Probes the model if it is new or has changed. That is collective when its weights are sharded."""
         if self._capabilities is None or not self._capabilities.describes(model, packing):
+            share(sharding.group, f"the probe of a new model with packing_samples={packing}", device)
             self._capabilities = _probe_with_attention(model, device, packing)
         return self._capabilities
 
@@ -56,3 +81,8 @@ def _probe_with_attention(model: nn.Module, device: torch.device, packing: bool)
             raise reason.about(model_name(model)) from reason
         logs.report(f"This package's attention was taken out of {model_name(model)}: {reason}.")
         return probe(model, device, packing)
+
+
+def compute_device(model: nn.Module, sharding: Sharding, given: object) -> torch.device:
+    """Where a call runs: where its engine computes, or else where the caller's tensor is."""
+    return sharding.device or (given if isinstance(given, Tensor) else next(model.parameters())).device

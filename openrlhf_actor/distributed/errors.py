@@ -4,6 +4,7 @@ This works between collectives. A rank that fails inside one, as when it runs ou
 cannot reach the others; that is left to the group's timeout and to the launcher.
 """
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -58,15 +59,17 @@ def share(
     """Returns every rank's `numbers`, in one collective. If one passes an `error`, the others raise `RankError`."""
     if group is None or dist.get_world_size(group) == 1:
         return [list(numbers)]
-    status = torch.tensor([error is not None, *numbers, *[0] * (_NUMBERS - len(numbers))], dtype=torch.int64)
-    rows = _all_gather(status, group, device)
+    status = [error is not None, zlib.crc32(call.encode()), *numbers, *[0] * (_NUMBERS - len(numbers))]
+    rows = _all_gather(torch.tensor(status, dtype=torch.int64), group, device)
     if failed := [rank for rank, row in enumerate(rows) if row[0]]:
         text = b"" if error is None else f"{type(error).__name__}: {error}".encode(errors="replace")
         padded = torch.tensor(list(text[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
         message = bytes(_all_gather(padded, group, device)[failed[0]]).decode(errors="replace").rstrip()
         if error is None:
             raise RankError(f"{call} failed on another rank. Rank {failed[0]} of the group raised {message}")
-    return [row[1 : 1 + len(numbers)] for row in rows]
+    elif others := [rank for rank, row in enumerate(rows) if row[1] != status[1]]:
+        raise RankError(f"This rank is in {call}, and ranks {others} are not; make the same calls on every rank.")
+    return [row[2 : 2 + len(numbers)] for row in rows]
 
 
 def _all_gather(local: Tensor, group: Any, device: torch.device | None) -> list[list[int]]:

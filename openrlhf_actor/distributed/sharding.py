@@ -2,9 +2,50 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from .errors import world
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Who else a call of a model involves. The defaults describe a model whose weights are whole."""
+
+    group: Any = None  # the ranks that hold the other shards
+    device: torch.device | None = None  # where this rank computes; its shards may rest elsewhere
+    fsdp_units: list[Any] = field(default_factory=list)
+
+    @staticmethod
+    def of(model: nn.Module) -> "Sharding":
+        if world() is None:
+            return Sharding()
+        first: Any = next(model.parameters(), None)
+        if hasattr(first, "ds_id"):
+            return Sharding(first.ds_process_group, first.device)
+        units: list[Any] = [m for m in model.modules() if isinstance(m, FSDPModule | FullyShardedDataParallel)]
+        for unit in units:
+            if isinstance(unit, FullyShardedDataParallel):
+                return Sharding(unit.process_group, unit.compute_device, units)
+            state = unit._get_fsdp_state()  # newer PyTorch holds a list of parameter groups
+            for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+                return Sharding(getattr(group.mesh_info, "shard_process_group", None), group.device, units)
+        return Sharding()
+
+    def release(self) -> None:
+        """Drops the whole weights that FSDP keeps from a forward for its backward.
+
+        With no backward, FSDP would use them in the next forward, even after an optimizer step.
+        """
+        for unit in self.fsdp_units:
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
+            elif hasattr(unit._flat_param, "_full_param_padded") and not unit._handle.needs_unshard():
+                unit._handle._free_unsharded_flat_param()
 
 
 def without_fsdp(module: nn.Module) -> nn.Module:
@@ -43,3 +84,12 @@ def needs_wrapper(model: nn.Module) -> bool:
 def is_tensor_parallel(module: nn.Module) -> bool:
     """Whether DeepSpeed's AutoTP has left each rank a slice of some layer."""
     return any(type(inner).__module__.startswith("deepspeed.module_inject") for inner in module.modules())
+
+
+def check_engine(model: nn.Module) -> None:
+    """Raises for an engine that would leave some gradients unreduced."""
+    if callable(is_active := getattr(type(model), "is_deepcompile_active", None)) and is_active(model):
+        raise ValueError(
+            "DeepCompile reduces gradients only inside compiled graphs, and the Actor's head runs outside them; "
+            'set "deepcompile": false under "compile" in the DeepSpeed config.'
+        )

@@ -54,6 +54,11 @@ class Batch:
         columns -= columns // self.shape[1] + 1
         return columns
 
+    @property
+    def filler_id(self) -> int:
+        """An id for fillers. The batch uses it anyway; another might have a NaN embedding, which no mask stops."""
+        return int(self.tokens[0]) if len(self.tokens) else 0
+
     def digest(self) -> bytes:
         digest = hashlib.sha1(repr((self.shape, len(self.tokens), len(self.bounds))).encode(), usedforsecurity=False)
         for array in self.tokens, self.batch_index, self.bounds, self.scored, self.share_keys, self.head_keys:

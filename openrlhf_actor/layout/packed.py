@@ -50,7 +50,7 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
 
     first, start, stop, parents = (column[heads // capacity == rank] for column in (first, start, stop, parents))
     fillers, longest = np.arange(counts[rank], capacity) + rank * capacity, batch.lengths.max(initial=1)
-    tokens = _runs(batch.tokens, first + start, first + stop, np.zeros_like(fillers))
+    tokens = _runs(batch.tokens, first + start, first + stop, np.full_like(fillers, batch.filler_id))
     positions = _runs(np.arange(longest), start, stop, np.full_like(fillers, longest - 1))
     kv_indices = _runs(packed_index, first, first + stop, fillers) if ranks > 1 or prefixes else None
     if len(fillers):  # they are one more segment

@@ -6,16 +6,19 @@ from .batch import Batch, ranges
 from .layout import Layout, Segments
 
 
-def pad(batch: Batch) -> Layout:
+def pad(batch: Batch, min_width: int = 1) -> Layout:
     """Lays the batch out with one sample in each row, and all padding on the right.
 
     Then any causal model sees each sample as if it were alone. Masks and position ids cannot promise that:
     recurrent layers carry padding in their state, windows count it, and some models ignore position ids.
     """
     lengths = batch.lengths
-    shape = max(1, len(lengths)), int(lengths.max(initial=1))
+    shape = max(1, len(lengths)), int(lengths.max(initial=min_width))
     packed_index = ranges(np.arange(len(lengths)) * shape[1], lengths)
     input_ids, multiplicity = np.zeros((2, *shape), np.int64)
+    input_ids[: len(lengths)] = batch.tokens[
+        batch.bounds[:-1], None
+    ]  # as `Batch.filler_id`, from each row's own sample
     input_ids.reshape(-1)[packed_index], multiplicity.reshape(-1)[packed_index] = batch.tokens, 1
     multiplicity[0, 0] = 1  # a batch of padding still needs one key to attend to
     bounds = np.arange(shape[0] + 1) * shape[1]

@@ -71,7 +71,7 @@ def _forced_logits(capabilities: Capabilities, step: Step, ids: Tensor, mask: Te
         seen.append(logits[0].clone())
         return torch.zeros_like(logits).scatter_(1, wanted, 1.0)
 
-    decode(capabilities, step, ids[:, :width] * mask, mask, force, max_new_tokens=_NEW, do_sample=False)
+    decode(capabilities, step, ids[:, :width], mask, force, max_new_tokens=_NEW, do_sample=False)
     return torch.stack(seen[:_NEW])
 
 

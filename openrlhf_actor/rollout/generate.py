@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..prepare import Preparation, compute_device
 from ..probe import Capabilities
 from .cache_check import NOT_FINITE, ignores_padding
 from .hf_generate import decode, unrounded_logits
@@ -17,25 +18,32 @@ from .result import Rollout, assemble
 
 @dataclass
 class Sampler:
-    """Remembers what the cache check found out about the model that `capabilities` describes."""
+    """Samples from an Actor's model, and remembers what the cache check found out about it."""
 
-    capabilities: Capabilities
-    ignores_padding: bool | None = None
+    preparation: Preparation
+    checked: Capabilities | None = None  # the model that the check ran on
+    ignores_padding: bool = False
 
-    def generate(self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request) -> Rollout:
-        with stepping(model, self.capabilities, input_ids.device) as step:
-            request.check()
-            eos, pad = request.special_tokens(self.capabilities)
-            prompts, mask = request.prompts(input_ids, attention_mask, self.capabilities)
-            if self.ignores_padding is None:
-                self.ignores_padding = ignores_padding(self.capabilities, step, input_ids.device)
+    def generate(
+        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request, packing: bool
+    ) -> Rollout:
+        with torch.no_grad(), self.preparation.calling(model) as sharding:
+            device = compute_device(model, sharding, input_ids)
+            capabilities = self.preparation.capabilities(model, sharding, device, packing)
+            with stepping(model, capabilities, sharding.group, device) as step:
+                request.check()
+                eos, pad = request.special_tokens(capabilities)
+                prompts, mask = (t.to(device) for t in request.prompts(input_ids, attention_mask, capabilities))
+                if self.checked is not capabilities:
+                    self.ignores_padding, self.checked = ignores_padding(capabilities, step, device), capabilities
 
-            responses = prompts.new_zeros(len(prompts), request.max_new_tokens)
-            groups = torch.zeros_like(prompts[:, 0]) if self.ignores_padding else mask.sum(1)
-            for group in groups.unique().tolist():
-                rows = groups == group
-                tokens = _respond(self.capabilities, step, prompts[rows], mask[rows], request, eos)
-                responses[rows, : tokens.shape[1]] = tokens
+                responses = prompts.new_zeros(len(prompts), request.max_new_tokens)
+                groups = torch.zeros_like(prompts[:, 0]) if self.ignores_padding else mask.sum(1)
+                for group in groups.unique().tolist():
+                    rows = groups == group
+                    tokens = _respond(capabilities, step, prompts[rows], mask[rows], request, eos)
+                    responses[rows, : tokens.shape[1]] = tokens
+        prompts, mask, responses = (t.to(input_ids.device) for t in (prompts, mask, responses))
         return assemble(prompts, mask, responses, eos, pad, trim=not request.pad_to_max)
 
 

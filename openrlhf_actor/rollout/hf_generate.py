@@ -28,12 +28,13 @@ def decode(
     """The new tokens, (B, at most max_new_tokens). `adjust` gets each step's fp32 logits (B, V) before any cut-off."""
     base = base_model(capabilities.model)
     start = ids.shape[1] - int(mask.sum(1).max())  # columns of nothing but padding
-    ids, mask = ids[:, start:], mask[:, start:]
+    # Padding repeats a real token: an id that no prompt uses may have a NaN embedding, which a mask does not stop.
+    ids, mask = ids.where(mask, ids[:, -1:])[:, start:], mask[:, start:]
     sequences = type(base).generate(
         _front(base, step, ids.device),
         ids,
         attention_mask=mask.long(),
-        generation_config=GenerationConfig(use_cache=True, pad_token_id=0, **settings),  # any model can embed 0
+        generation_config=GenerationConfig(use_cache=True, pad_token_id=int(ids[0, -1]), **settings),
         logits_processor=LogitsProcessorList([lambda _, logits: adjust(logits)]),
         synced_gpus=False,
     )

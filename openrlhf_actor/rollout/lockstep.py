@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..distributed.errors import share, world
-from ..distributed.sharding import needs_wrapper, under_fsdp
+from ..distributed.errors import share
 from ..hf.unwrap import callable_alone, evaluating
 from ..probe import Capabilities
 
@@ -16,14 +15,13 @@ Step = Callable[..., Any]
 
 
 @contextmanager
-def stepping(model: nn.Module, capabilities: Capabilities, device: torch.device) -> Iterator[Step]:
+def stepping(model: nn.Module, capabilities: Capabilities, group: Any, device: torch.device) -> Iterator[Step]:
     """Yields the model as a function: no gradient, and in evaluation mode, which also turns checkpointing off.
 
-    A rank that leaves the block keeps lending its shards, on a dummy token, until every rank has. transformers'
-    `synced_gpus` would instead run its real batch on, past its last position, and ties all ranks to one call.
+    A rank that leaves the block keeps lending its shards, on a dummy token, until all of `group` have.
+    transformers' `synced_gpus` would instead run its real batch on, past its last position.
     """
     runner = callable_alone(model)
-    group = world() if needs_wrapper(model) or under_fsdp(model) else None
     fixed = {"return_dict": True, **({"output_router_logits": False} if capabilities.has_aux_loss else {})}
     in_step = False
 

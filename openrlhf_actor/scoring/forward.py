@@ -1,110 +1,149 @@
 """One forward from end to end: check, lay out, run the model, and restore the caller's shape."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
+from .. import layout as layouts
 from .. import logs
 from ..checks import check_tensor
 from ..distributed.errors import together
+from ..distributed.sharding import Sharding, check_engine
 from ..hf.unwrap import base_model
 from ..layers import attention, moe
 from ..layers.metadata import AttentionMetadata
-from ..layout import Batch, Layout, read_batch
+from ..layout import Layout, read_batch
 from ..layout.upload import upload
-from ..prepare import Preparation
+from ..prepare import Preparation, compute_device
 from ..probe import Capabilities
-from . import head_paths, images
+from . import head_paths, images, mixed_media, placeholders
 from .outputs import restore, restore_logits
 from .request import ForwardRequest, Inputs
 
 
+class _Call(NamedTuple):
+    """A call of the model, ready to be made."""
+
+    capabilities: Capabilities
+    layout: Layout
+    arguments: dict[str, Any]
+    metadata: AttentionMetadata | None  # None: the attention is transformers' own
+    disguised: placeholders.Disguised | None
+
+
 def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparation: Preparation) -> dict[str, Tensor]:
-    """Runs `model` on a padded batch (B, S), and returns the results by name.
+    """Runs `model` on a padded batch (B, S), and returns the results by name, on the device of the batch.
 
     Each result of `request.readout` is (B, S - 1, ...): column t is read at the real token before token t + 1, and is
     0 (-1 for integers) where that token is not scored. `logits` and `aux_loss` are there if asked for.
     """
-    device = inputs.sequences.device if isinstance(inputs.sequences, Tensor) else torch.device("cpu")
-    with preparation.reporting():
-        capabilities, batch, mm_inputs = _check(model, inputs, request, preparation, device)
-        layout, ring = request.lay_out(batch, capabilities), request.split_over
-        arguments, metadata = _model_inputs(model, capabilities, request, layout, mm_inputs, device)
-        with attention.packed_masks(capabilities.configs, metadata):
-            output, per_token = head_paths.run(model, capabilities, request, layout, arguments)
+    with preparation.calling(model) as sharding:
+        device = compute_device(model, sharding, inputs.sequences)
+        call = _agree_on_call(model, inputs, request, preparation, sharding, device)
+        with (
+            attention.packed_masks(call.capabilities.configs, call.metadata),
+            placeholders.embedding_true_ids(model, call.disguised),
+            placeholders.explaining_a_mismatch(),
+        ):
+            output, per_token = head_paths.run(model, call.capabilities, request, call.layout, call.arguments)
 
-    results = {name: restore(values.to(device), layout, ring) for name, values in per_token.items()}
+    results = {name: restore(values.to(device), call.layout, request.ring) for name, values in per_token.items()}
     if request.logits:
         logits = output["logits"].to(device).flatten(0, 1).float()
-        results["logits"] = restore_logits(logits, layout, ring, request.padded_logits)
-    if request.aux_loss and capabilities.has_aux_loss:
-        results["aux_loss"] = _aux_loss(output, capabilities, request, layout, device)
-    return results
+        results["logits"] = restore_logits(logits, call.layout, request.ring, request.padded_logits)
+    if request.aux_loss and call.capabilities.has_aux_loss:
+        results["aux_loss"] = _aux_loss(output, call, request, device)
+    preparation.note_backward_of(results.values())
+    return {name: values.to(inputs.sequences.device) for name, values in results.items()}
 
 
 @torch.compiler.disable
-def _check(
-    model: nn.Module, inputs: Inputs, request: ForwardRequest, preparation: Preparation, device: torch.device
-) -> tuple[Capabilities, Batch, dict[str, Any]]:
-    """Reads the inputs. On a ring, every rank raises unless all have the same sound call."""
-    ring = request.split_over
-    with together(None if ring is None else ring.group, "forward", device) as exchange:
-        check_tensor("sequences", inputs.sequences)
-        mm_inputs = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
-        capabilities = preparation.capabilities(model, device, request.packing)
-        request.check(capabilities)
-        batch = read_batch(*inputs[:4], capabilities.limits)
-        if ring is not None:
-            exchange.mine = [request.digest(batch, capabilities)]
-    if differing := [rank for rank, digest in enumerate(exchange.everyone) if digest != exchange.everyone[0]]:
-        raise ValueError(
-            f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
-            "give every rank of a ring the same sequences, masks, flags and temperature."
-        )
-    return capabilities, batch, mm_inputs
+def _agree_on_call(
+    model: nn.Module,
+    inputs: Inputs,
+    request: ForwardRequest,
+    preparation: Preparation,
+    sharding: Sharding,
+    device: torch.device,
+) -> _Call:
+    """Checks the inputs and lays them out. The ranks that share the weights or the ring all return, or all raise."""
+    if sharding.group is not None:  # the probe is collective then, so it comes before anything that may fail
+        preparation.capabilities(model, sharding, device, request.packing)
+    with together(sharding.group, "forward", device) as shards:
+        ring = request.ring
+        with together(None if ring is None else ring.group, "a ring's forward", device) as peers:
+            check_engine(model)
+            check_tensor("sequences", inputs.sequences)
+            media = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
+            capabilities = preparation.capabilities(model, sharding, device, request.packing)
+            request.check(capabilities)
+            batch = read_batch(*inputs[:4], capabilities.limits)
+            layout, has_actions = request.lay_out(batch, capabilities), inputs.action_mask is not None
+            call = _make_call(model, capabilities, request, layout, media or None, has_actions, device)
+            if ring is not None:
+                peers.mine = [request.digest(batch, capabilities)]
+        if differing := [rank for rank, digest in enumerate(peers.everyone) if digest != peers.everyone[0]]:
+            raise ValueError(
+                f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
+                "give every rank of a ring the same sequences, masks, flags, temperature and adapter."
+            )
+        shards.mine = images.encoder_runs(media), layout.input_ids.size
+
+    if (source := mixed_media.find_source(model, shards.everyone, request.needs_own_aux_loss(capabilities))) is None:
+        return call
+    borrowed = mixed_media.broadcast(model, call.arguments, source, sharding.group, device)
+    if images.encoder_runs(media):
+        return call
+    layout = layouts.pad(batch, min_width=borrowed["input_ids"].shape[1])
+    call = _make_call(model, capabilities, request, layout, media, has_actions, device)
+    return call._replace(arguments=mixed_media.with_rows(call.arguments, borrowed, device))
 
 
-@torch.compiler.disable
-def _model_inputs(
+def _make_call(
     model: nn.Module,
     capabilities: Capabilities,
     request: ForwardRequest,
     layout: Layout,
-    mm_inputs: dict[str, Any],
+    media: dict[str, Any] | None,
+    has_actions: bool,
     device: torch.device,
-) -> tuple[dict[str, Any], AttentionMetadata | None]:
-    """The model's keyword arguments, and the segments for its attention if that is this package's."""
-    extra, base = images.lay_out(model, mm_inputs, layout, device), base_model(model)
-    routed = request.aux_loss and capabilities.has_aux_loss
-    arguments = {"input_ids": upload(layout.input_ids, device), "use_cache": False, "return_dict": True, **extra}
+) -> _Call:
+    base, routed = base_model(model), request.aux_loss and capabilities.has_aux_loss
+    if media is None:
+        arguments, disguised = {"input_ids": upload(layout.input_ids, device)}, None
+    else:
+        arguments, disguised = images.lay_out(model, media, layout, has_actions, device)
     if layout.position_ids is not None:
         arguments["position_ids"] = upload(layout.position_ids, device)
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])  # or transformers builds a packed mask
-    elif routed or extra:  # else no mask: padding is on the right, and a mask rules out the flash kernel
+    elif routed or media is not None:  # else no mask: padding is on the right, and a mask rules out the flash kernel
         arguments["attention_mask"] = upload(layout.multiplicity, device)
+    flags = {"use_cache": False, "return_dict": True}
     if capabilities.has_aux_loss:
-        arguments["output_router_logits"] = routed
+        flags["output_router_logits"] = routed
 
-    lengths = layout.batch.lengths
+    lengths, metadata = layout.batch.lengths, None
     capabilities.rope.start_call(int(lengths.min()) if len(lengths) else 0, int(lengths.max(initial=0)))
-    if attention.is_installed(base) and not extra:
-        return arguments, AttentionMetadata(layout.segments, device, request.attn_implementation, request.split_over)
-    logs.report(
-        f"Attention kernel: transformers' {base.config._attn_implementation!r}, on padded rows. "
-        "Not a variable-length kernel, which skips the padding: that needs packing_samples=True."
-    )
-    return arguments, None
+    if attention.is_installed(base) and media is None:
+        metadata = AttentionMetadata(layout.segments, device, request.attn_implementation, request.ring)
+    else:
+        logs.report(
+            f"Attention kernel: transformers' {base.config._attn_implementation!r}, on padded rows. "
+            "Not a variable-length kernel, which skips the padding: that needs packing_samples=True."
+        )
+    return _Call(capabilities, layout, {**arguments, **flags}, metadata, disguised)
 
 
-def _aux_loss(
-    output: Any, capabilities: Capabilities, request: ForwardRequest, layout: Layout, device: torch.device
-) -> Tensor:
+def _aux_loss(output: Any, call: _Call, request: ForwardRequest, device: torch.device) -> Tensor:
     """The load-balancing loss of the whole batch."""
-    loss, router_logits = output["aux_loss"], output.get("router_logits")
-    if capabilities.aux_top_k and layout.segments.kv_indices is not None:  # tokens are shared, or on other ranks
-        multiplicity = upload(layout.multiplicity, device)
-        loss = moe.load_balancing_loss(router_logits, capabilities.aux_top_k, multiplicity, request.split_over)
+    loss, router_logits, layout = output["aux_loss"], output.get("router_logits"), call.layout
+    borrowed_rows = len(call.arguments["input_ids"]) - len(layout.input_ids)
+    # The model's own loss counts a shared token once, and knows nothing of other ranks or of borrowed rows.
+    if call.capabilities.aux_top_k and (layout.segments.kv_indices is not None or borrowed_rows):
+        multiplicity = pad(upload(layout.multiplicity, device), (0, 0, 0, borrowed_rows))
+        loss = moe.load_balancing_loss(router_logits, call.capabilities.aux_top_k, multiplicity, request.ring)
     if router_logits:
-        moe.warn_if_untrainable(capabilities.model, router_logits)
+        moe.warn_if_untrainable(call.capabilities.model, router_logits)
     return loss if len(layout.batch.tokens) else loss * 0  # a batch of padding has only a filler to route

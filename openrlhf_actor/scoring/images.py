@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +11,8 @@ from ..hf.structure import has_vision, model_name
 from ..hf.unwrap import base_model
 from ..layout import Layout
 from ..layout.upload import upload
+from . import placeholders
+from .placeholders import Disguised
 
 # Arguments of the model's forward that the Actor sets, or that would undo what it sets.
 _RESERVED = {
@@ -29,12 +32,12 @@ _RESERVED = {
     "output_hidden_states",
     "output_router_logits",
 }
-_PER_TOKEN = ("mm_token_type_ids", "token_type_ids", "cross_attention_mask")
-_TYPES = {"image_token_id": 1, "video_token_id": 2, "audio_token_id": 3}  # as processors number them
+PER_TOKEN = ("mm_token_type_ids", "token_type_ids", "cross_attention_mask")
+_MEDIA = ("pixel_", "image_patches", "flattened_patches", "input_features", "input_values")
 
 
 def check_inputs(model: nn.Module, inputs: dict[str, Any], packing: bool) -> dict[str, Any]:
-    """Those of `inputs` that are not None. transformers would ignore a misspelt one."""
+    """Returns those of `inputs` that are not None, and raises for a misspelt one, which transformers would ignore."""
     if not inputs:
         return inputs
     base = base_model(model)
@@ -50,24 +53,41 @@ def check_inputs(model: nn.Module, inputs: dict[str, Any], packing: bool) -> dic
     return given
 
 
-def lay_out(model: nn.Module, inputs: dict[str, Any], layout: Layout, device: torch.device) -> dict[str, Any]:
-    """`inputs` for the layout's tokens, which are not where the caller had them."""
-    if not inputs:
-        return inputs
-    base, placed = base_model(model), dict(inputs)
-    if "cross_attention_mask" in inputs and len(layout.batch.lengths) != layout.batch.shape[0]:
+def encoder_runs(inputs: dict[str, Any]) -> int:
+    """How many kinds of media there are, each of which runs an encoder."""
+    return sum(name.startswith(_MEDIA) for name in inputs)
+
+
+def lay_out(
+    model: nn.Module, inputs: dict[str, Any], layout: Layout, has_actions: bool, device: torch.device
+) -> tuple[dict[str, Any], Disguised | None]:
+    """Returns `inputs` and `input_ids` for the layout's tokens, which are not where the caller had them.
+
+    Placeholders that stand for no image are disguised in those ids; the second result says which.
+    """
+    base, batch = base_model(model), layout.batch
+    if "cross_attention_mask" in inputs and len(batch.lengths) != batch.shape[0]:
         raise ValueError("cross_attention_mask pairs each row with its images; pass one non-empty sample in each row.")
-    types = _type_keyword(base)
-    for name in _PER_TOKEN:
-        if name in inputs and (name != types or inputs[name].shape == layout.batch.shape):
+    placed, keyword = dict(inputs), _type_keyword(base)
+    for name in PER_TOKEN:
+        if name in inputs and name != keyword:
             placed[name] = _moved(name, inputs[name].to(device), layout)
-        elif name == types:  # a processor's own cover the prompt alone
-            placed[name] = _token_types(base.config, layout, device)
-    return placed
+
+    types = np.zeros_like(layout.input_ids)
+    if inputs.keys() - set(PER_TOKEN):  # images, or their features
+        types.reshape(-1)[layout.packed_index] = placeholders.token_types(
+            base.config, batch, inputs.get(keyword or ""), has_actions
+        )
+    ids, disguised = placeholders.disguise(base.config, layout, types)
+    placed["input_ids"] = upload(ids, device)
+    if keyword is not None:
+        placed[keyword] = upload(types, device)
+    return placed, disguised
 
 
 def _keywords(model: Any) -> frozenset[str]:
-    """Some models name an input only in the forward of the model inside."""
+    """The inputs that a caller may pass to the model."""
+    # Some models name one only in the forward of the model inside.
     return _arguments(type(model)) | _arguments(type(model.base_model))
 
 
@@ -81,15 +101,6 @@ def _type_keyword(model: Any) -> str | None:
     if "mm_token_type_ids" in _keywords(model):
         return "mm_token_type_ids"
     return "token_type_ids" if model.config.model_type in ("gemma3", "gemma3n") else None
-
-
-def _token_types(config: Any, layout: Layout, device: torch.device) -> Tensor:
-    ids = upload(layout.input_ids, device)
-    types = torch.zeros_like(ids)
-    for name, number in _TYPES.items():
-        if (token := getattr(config, name, None)) is not None:
-            types.masked_fill_(ids == token, number)
-    return types * upload(layout.multiplicity, device)
 
 
 def _moved(name: str, values: Tensor, layout: Layout) -> Tensor:

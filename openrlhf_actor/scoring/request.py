@@ -38,7 +38,7 @@ class ForwardRequest:
     packing: bool = False
     share: bool | None = None
     attn_implementation: str | None = field(default=None, repr=False)
-    ring: Ring | None = field(default=None, repr=False)
+    ring_attn_group: Any = field(default=None, repr=False)
     refusal: str | None = None  # what is wrong with the caller's own flags; raised on every rank, as other errors are
 
     def check(self, capabilities: Capabilities) -> None:
@@ -47,27 +47,27 @@ class ForwardRequest:
         check_flag("share_prefixes", self.share)
         if self.refusal is not None:
             raise ValueError(self.refusal)
-        if self.ring is not None and not self.packing:
+        if self.ring_attn_group is not None and not self.packing:
             raise ValueError("ring_attn_group splits a packed batch; build the Actor with packing_samples=True.")
-        if self._needs_own_aux_loss(capabilities) and (self.share or self.split_over is not None):
+        if self.needs_own_aux_loss(capabilities) and (self.share or self.ring is not None):
             raise ValueError(
                 f"{model_name(capabilities.model)} has an aux_loss that cannot be put together from shared or sharded "
                 "tokens; drop share_prefixes=True and ring_attn_group, or return_output=True."
             )
 
     @property
-    def split_over(self) -> Ring | None:
+    def ring(self) -> Ring | None:
         """The ring, if it has more than one rank."""
-        return self.ring if self.ring is not None and self.ring.size > 1 else None
+        ring = None if self.ring_attn_group is None else Ring.of(self.ring_attn_group)
+        return ring if ring is not None and ring.size > 1 else None
 
-    @torch.compiler.disable
     def lay_out(self, batch: Batch, capabilities: Capabilities) -> Layout:
         if not self.packing:
             return pad(batch)
         share = None if self.share is None else bool(self.share)
-        if share is None and (capabilities.has_active_dropout or self._needs_own_aux_loss(capabilities)):
+        if share is None and (capabilities.has_active_dropout or self.needs_own_aux_loss(capabilities)):
             share = False  # copies of a prefix would draw one dropout mask, or count once in the loss
-        if (ring := self.split_over) is None:
+        if (ring := self.ring) is None:
             return pack(batch, share=share)
         if self.logits and not self.padded_logits:  # the caller gets this rank's slice of plain order
             return pack(batch, rank=ring.rank, ranks=ring.size, zigzag=False)
@@ -78,5 +78,6 @@ class ForwardRequest:
         state = capabilities.has_active_dropout, checkpointing.is_active(capabilities.model), torch.is_grad_enabled()
         return int.from_bytes(hashlib.sha256(batch.digest() + repr((self, state)).encode()).digest()[:7], "little")
 
-    def _needs_own_aux_loss(self, capabilities: Capabilities) -> bool:
+    def needs_own_aux_loss(self, capabilities: Capabilities) -> bool:
+        """Whether the loss is asked for, and only the model knows its formula."""
         return self.aux_loss and capabilities.has_aux_loss and capabilities.aux_top_k is None

@@ -16,12 +16,15 @@ def optimizer(model):
 
 
 def ds_config(engine, **sections):
-    if not engine.startswith("zero"):
+    if "zero" not in engine:
         return None
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for 40 s
     tuning = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 10_000)
+    if engine == "tight zero3":  # as at 70B: little stays gathered, and a few layers are prefetched
+        tuning |= {"stage3_max_live_parameters": 20_000, "stage3_max_reuse_distance": 20_000}
+        tuning |= {"stage3_param_persistence_threshold": 40}  # the norms
     return {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,
@@ -50,7 +53,7 @@ def _fsdp2(model, device, **settings):
     shard = partial(fully_shard, mesh=init_device_mesh(device.type, (get_world_size(),)), **settings)
     for module in list(filter(_is_layer, model.modules())):
         shard(module)
-    if not model.config.tie_word_embeddings:
+    if not getattr(model.config, "tie_word_embeddings", False):
         shard(model.get_output_embeddings())
     return shard(model)
 

@@ -184,7 +184,7 @@ def every_rank_raises(fault, message):
 
 
 def other_results_than_log_probs():
-    check_values(MODES["shared"], ring=Ring.of(dist.group.WORLD), average=averaged)
+    check_values(MODES["shared"], ring=dist.group.WORLD, average=averaged)
 
 
 def compiled_layers_serve_every_batch():

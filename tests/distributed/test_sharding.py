@@ -17,6 +17,7 @@ from openrlhf_actor.weights import merge
 from ..loading.helpers import assert_same_scores, stock
 from ..oracle import counting_fused_calls, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from . import disagreements
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, check_training, parameters, shared_checkpoint
 
@@ -162,6 +163,8 @@ CASES = {
     "zero3, bf16": partial(check_bf16, "zero3"),
     "fsdp2, bf16": partial(check_bf16, "fsdp2 bf16"),
     "fsdp2, output_dtype": check_output_dtype_does_not_round_log_probs,
+    **disagreements.ON_ANY_DEVICE,
+    **disagreements.ON_THE_CPU_ONLY,
     "auto values": check_auto_values_and_later_loads,
     "missing weight": check_a_missing_weight_raises,
     "failed saves": check_failed_saves_raise_on_every_rank,

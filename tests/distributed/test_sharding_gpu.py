@@ -7,6 +7,7 @@ import pytest
 from ..ranks import run_in_folders, selected
 from ..rollout.test_two_ranks import RECIPES as ROLLOUTS
 from ..rollout.test_two_ranks import check_generate
+from . import disagreements
 from .test_sharding import PACKED, RECIPES, check_bf16
 from .training import Recipe, check_training
 
@@ -29,6 +30,8 @@ TWO_RANKS = {
     "zero3, ring, shared prefixes": partial(check_training, "zero3", RECIPES["ring"]),
     "zero3, generate": partial(check_generate, "zero3", ROLLOUTS["tied"]),
     "fsdp2, generate, lora": partial(check_generate, "fsdp2", ROLLOUTS["lora"]),
+    **disagreements.ON_ANY_DEVICE,
+    **disagreements.ON_A_GPU_ONLY,
 }
 
 

@@ -213,3 +213,17 @@ def test_dropout_in_an_adapter_that_is_added_later_stops_the_sharing():
     assert computed_tokens(actor, copies) == 60
     actor.model.add_adapter(LoraConfig(target_modules=["q_proj"], lora_dropout=0.5))
     assert computed_tokens(actor.train(), copies) == 240
+
+
+def test_a_pickled_actor_works_in_a_new_process(tmp_path):
+    actor = Actor(tiny_model(), packing_samples=True)
+    prompt = torch.tensor([[5, 6, 7]])
+    want = actor.generate(prompt, max_new_tokens=4, do_sample=False).sequences, scores(actor, *ragged_batch()).detach()
+    torch.save((actor, prompt, ragged_batch(), want), tmp_path / "state")
+    script = """
+import sys, torch
+actor, prompt, (sequences, mask), want = torch.load(sys.argv[1], weights_only=False)
+assert torch.equal(actor.generate(prompt, max_new_tokens=4, do_sample=False).sequences, want[0])
+torch.testing.assert_close(actor(sequences, attention_mask=mask, return_logprobs=True), want[1][0])
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "state"], check=True)

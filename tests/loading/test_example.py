@@ -35,6 +35,7 @@ def test_files_are_read_as_people_save_them(encoding, newline, tmp_path):
         (b'{"prompt": "a", "response": null}', "strings"),
         (b'{"prompt": "a", "response": " "}', "no answer"),
         (b'{"prompt": "", "response": "b"}', "prompt is empty"),
+        (b'{"messages": [{"role": "usr", "content": "a"}, {"role": "assistant", "content": "b"}]}', "'usr'.*user"),
         (b'{"messages": "a"}', "must be a list"),
         (b'{"prompt": "24 \xb0C", "response": "b"}', "save the file as UTF-8"),
     ],

@@ -69,8 +69,20 @@ def image_inputs(family, ids):
     return {"pixel_values": torch.randn(1, 3, 8, 8), **({"token_type_ids": marks} if family == "gemma3" else {})}
 
 
-def batch_with_images(family, model):
-    """Padded left, right and in the middle. Returns the batch, its extra inputs and the stock model's scores."""
+def as_generated(model, ids, inputs, prompt):
+    """The logits of a prompt with its image, and then of the rest through the cache, with no image."""
+    inputs = {name: value[:, :prompt] if name.endswith("type_ids") else value for name, value in inputs.items()}
+    outputs = [model(input_ids=ids[:, :prompt], use_cache=True, **inputs)]
+    for token in ids[:, prompt:].split(1, 1):
+        outputs.append(model(input_ids=token, past_key_values=outputs[-1].past_key_values, use_cache=True))
+    return torch.cat([output.logits for output in outputs], 1)
+
+
+def batch_with_images(family, model, sampled=False):
+    """Padded left, right and in the middle. Returns the batch, its extra inputs and the stock model's scores.
+
+    With `sampled`, each row's third token from the end is a placeholder, as a policy may generate one.
+    """
     sequences, mask = (tensor[:3] for tensor in ragged_batch())
     want, parts = torch.zeros(3, 17, dtype=torch.float64), []
     for row in range(3):
@@ -78,7 +90,12 @@ def batch_with_images(family, model):
         sequences[row, places[row + 1 : row + 6]] = torch.tensor([START, *[IMAGE] * 4])
         ids = sequences[row, places][None]
         parts.append(image_inputs(family, ids))
-        log_p = model(input_ids=ids, **parts[-1]).logits[0, :-1].double().log_softmax(-1)
+        if sampled:
+            sequences[row, places[-3]] = ids[0, -3] = IMAGE
+            logits = as_generated(model, ids, parts[-1], len(places) - 4)
+        else:
+            logits = model(input_ids=ids, **parts[-1]).logits
+        log_p = logits[0, :-1].double().log_softmax(-1)
         want[row, places[1:] - 1] = log_p.gather(1, ids[0, 1:, None])[:, 0]
         for name in {"token_type_ids", "mm_token_type_ids", "cross_attention_mask"} & parts[-1].keys():
             values = parts[-1][name]
@@ -171,3 +188,48 @@ def test_reentrant_checkpointing_is_refused_with_an_adapter_in_the_encoder():
         Actor(tiny_vlm("qwen2_vl"), **options).gradient_checkpointing_enable({"use_reentrant": True})
     frozen = Actor(tiny_vlm("qwen2_vl"), freeze_visual_encoder=True, **options)
     frozen.gradient_checkpointing_enable({"use_reentrant": True})
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_vl"])
+def test_marks_that_are_padded_on_another_side_than_the_ids(family):
+    model = tiny_vlm(family)
+    sequences, mask, inputs, want = batch_with_images(family, model)
+    [name] = {"token_type_ids", "mm_token_type_ids"} & inputs.keys()
+    inputs[name] = inputs[name].gather(1, mask.argsort(dim=1, descending=True, stable=True))
+    assert not torch.equal(inputs[name], (sequences == IMAGE).long())
+    torch.testing.assert_close(scores(Actor(model), sequences, mask, **inputs)[0].double(), want, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "told_by"),
+    [("llava", "actions"), *((f, by) for f in ("gemma3", "qwen2_vl") for by in ("actions", "marks"))],
+)
+def test_a_placeholder_that_the_policy_sampled_is_text(family, told_by):
+    model = tiny_vlm(family)
+    sequences, mask, inputs, want = batch_with_images(family, model, sampled=True)
+    actor, actions = Actor(tiny_vlm(family)), (mask.flip(1).cumsum(1).flip(1) <= 4)[:, 1:] & mask[:, 1:].bool()
+    if told_by == "marks":
+        got = scores(actor, sequences, mask, **inputs)[0]
+    else:
+        inputs = {name: value[:, :11] if name.endswith("type_ids") else value for name, value in inputs.items()}
+        with pytest.raises(ValueError, match="pass an action_mask that covers the responses alone"):
+            scores(actor, sequences, mask, **inputs)
+        got, want = actor(sequences, actions, mask, **inputs), want * actions
+    torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+    assert gradient_error(gradients(actor.model, got), gradients(model, want)) < 1e-4
+
+
+@pytest.mark.parametrize("width", [10, 12, 17])
+def test_an_image_among_the_actions_stays_an_image(width):
+    model = tiny_vlm("llava")
+    sequences, mask, inputs, want = batch_with_images("llava", model)
+    got = Actor(model)(sequences, torch.ones(3, width), mask, **inputs)
+    torch.testing.assert_close(got.double(), want[:, -width:], atol=1e-4, rtol=0)
+
+
+def test_a_row_that_starts_with_its_image_is_padded_with_text():
+    model, sequences = tiny_vlm("llava"), torch.tensor([[*[IMAGE] * 4, 5, 6, 7, 8], [*[IMAGE] * 4, 9, 10, 0, 0]])
+    pixels = torch.randn(2, 3, 8, 8)
+    got = scores(Actor(model), sequences, (sequences > 0).long(), pixel_values=pixels)[0, 1, 4]
+    want = model(input_ids=sequences[1:, :6], pixel_values=pixels[1:]).logits[0, 4].log_softmax(0)[10]
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)

@@ -30,7 +30,9 @@ def check_values(options, device="cpu", ring=None, hooked=False, average=lambda 
     actor, (sequences, mask) = Actor(ours, **options), ragged_batch(device)
     if hooked:
         ours.lm_head.register_forward_hook(lambda *_: None)
-    request = scoring.ForwardRequest(Values(), packing=actor.packing_samples, share=actor.share_prefixes, ring=ring)
+    request = scoring.ForwardRequest(
+        Values(), packing=actor.packing_samples, share=actor.share_prefixes, ring_attn_group=ring
+    )
     got = scoring.forward(ours, scoring.Inputs(sequences, mask), request, actor._preparation)
 
     want, best = torch.zeros(*mask[:, 1:].shape, 7, device=device), torch.full_like(mask[:, 1:], -1)
