@@ -130,8 +130,9 @@ class _Autograd(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
             out, lse = _ATTENTION(*args)
-        q, k, v, sinks, seed, segments, host_segments, *ctx.settings = args
-        ctx.save_for_backward(sinks, out, lse, q, k, v, seed, segments, host_segments)
+        # The seed and the segments are no activations, so checkpointing and offloading need not handle them.
+        q, k, v, sinks, *ctx.settings = args
+        ctx.save_for_backward(sinks, out, lse, q, k, v)
         ctx.mark_non_differentiable(lse)
         ctx.set_materialize_grads(False)
         return out, lse
