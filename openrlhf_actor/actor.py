@@ -121,6 +121,7 @@ class Actor(nn.Module):
         return_entropy: bool = False,
         *,
         return_logits: bool = False,
+        position_ids: Tensor | None = None,
         **mm_inputs: Any,
     ) -> Any:
         """Scores `sequences` (B, S). Column t of a (B, S - 1) result belongs to token t + 1, and is 0 if unscored.
@@ -136,6 +137,7 @@ class Actor(nn.Module):
             packed_seq_lens: the lengths of the samples inside a single row.
             return_entropy: put the entropy (B, S - 1) in the output.
             return_logits: put the untempered logits in the output.
+            position_ids: (B, S). A return to 0 starts a new sample inside a row, as flattening collators mark it.
             mm_inputs: what a vision-language model's processor returns beside the ids and the attention mask.
 
         Returns:
@@ -155,7 +157,7 @@ class Actor(nn.Module):
             ring_attn_group=ring_attn_group,
             refusal=None if return_output else _why_output_is_needed(wants_log_probs, return_entropy, return_logits),
         )
-        inputs = scoring.Inputs(sequences, attention_mask, action_mask, packed_seq_lens, mm_inputs)
+        inputs = scoring.Inputs(sequences, attention_mask, action_mask, packed_seq_lens, position_ids, mm_inputs)
         output = ActorOutput(scoring.forward(self.model, inputs, request, self._preparation))
 
         log_probs = output.pop("log_probs", None)

@@ -81,6 +81,7 @@ def read_batch(
     attention_mask: Tensor | None = None,
     action_mask: Tensor | None = None,
     packed_seq_lens: Sequence[int] | Tensor | None = None,
+    position_ids: Tensor | None = None,
     limits: Limits = Limits(),
 ) -> Batch:
     """Checks a padded batch and copies it to the host, which waits for the device.
@@ -104,6 +105,11 @@ def read_batch(
         bounds = np.unique(np.searchsorted(batch_index, np.arange(rows + 1) * width))
     else:
         bounds = np.unique(_declared_bounds(packed_seq_lens, batch_index, rows, width))
+    if position_ids is not None:
+        counted = _counted_bounds(position_ids, (rows, width), batch_index, bounds)
+        if packed_seq_lens is not None and len(counted) != len(bounds):
+            raise ValueError("position_ids return to 0 inside a sample of packed_seq_lens; pass one of the two.")
+        bounds = counted
 
     wanted = np.ones(len(tokens), bool) if action_mask is None else _actions(action_mask, rows, width)[batch_index]
     wanted[bounds[:-1]] = False
@@ -148,6 +154,24 @@ def _declared_bounds(declared: Sequence[int] | Tensor, batch_index: Indices, row
         raise ValueError(
             f"packed_seq_lens adds up to {bounds[-1]}, but the row has {width} columns and {len(batch_index)} real "
             "tokens; make it add up to either."
+        )
+    return bounds
+
+
+def _counted_bounds(position_ids: Tensor, shape: tuple[int, int], batch_index: Indices, known: Indices) -> Indices:
+    """Offsets of the samples that `position_ids` mark: each return to 0 starts one, and so must each `known` bound."""
+    if check_tensor("position_ids", position_ids).shape != shape:
+        raise ValueError(f"position_ids has shape {tuple(position_ids.shape)}; pass the shape of sequences, {shape}.")
+    if position_ids.is_floating_point() or position_ids.is_complex():
+        raise TypeError(f"position_ids has dtype {position_ids.dtype}; pass integers (torch.int64).")
+    positions = position_ids.cpu().long().numpy().reshape(-1)[batch_index]
+    bounds = np.union1d(np.flatnonzero(positions == 0), known)
+    counted = np.arange(len(positions)) - np.repeat(bounds[:-1], np.diff(bounds))
+    if (wrong := np.flatnonzero(positions != counted)).size:
+        row, column = divmod(int(batch_index[wrong[0]]), shape[1])
+        raise ValueError(
+            f"position_ids[{row}, {column}] is {positions[wrong[0]]}, but that is token {counted[wrong[0]]} of its "
+            "sample; count each sample's real tokens from 0, and mark padding in attention_mask."
         )
     return bounds
 

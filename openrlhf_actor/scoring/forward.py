@@ -79,7 +79,7 @@ def _agree_on_call(
             media = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
             capabilities = preparation.capabilities(model, sharding, device, request.packing)
             request.check(capabilities)
-            batch = read_batch(*inputs[:4], capabilities.limits)
+            batch = read_batch(*inputs[:5], limits=capabilities.limits)
             layout, has_actions = request.lay_out(batch, capabilities), inputs.action_mask is not None
             call = _make_call(model, capabilities, request, layout, media or None, has_actions, device)
             if ring is not None:

@@ -24,6 +24,7 @@ class Inputs(NamedTuple):
     attention_mask: Tensor | None = None
     action_mask: Tensor | None = None
     packed_seq_lens: Sequence[int] | Tensor | None = None
+    position_ids: Tensor | None = None
     mm_inputs: dict[str, Any] | None = None
 
 

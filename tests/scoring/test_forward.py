@@ -5,6 +5,8 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DataCollatorWithFlattening
 
 from openrlhf_actor import Actor
 
@@ -87,6 +89,27 @@ def test_packed_seq_lens_keeps_samples_apart(pair, padded, device):
     sample = torch.tensor([0] * 5 + [1] + [3] * 8, device=device)
     want = sum(one_at_a_time(stock, row, mask & (sample == i), 0.7) for i in range(4))
     close(scores(actor, row, mask, packed_seq_lens=lengths), want)
+
+
+def test_rows_from_a_flattening_collator_keep_their_samples_apart(pair, device):
+    actor, stock = pair
+    samples = torch.randint(VOCABULARY, (5, 7))
+    samples[1:, :3] = samples[0, :3]
+    rows = [[samples[0, :7], samples[1, :1], samples[2, :6]], [samples[3, :5], samples[4, :6]]]
+    flat = [DataCollatorWithFlattening()([{"input_ids": ids.tolist()} for ids in row]) for row in rows]
+    sequences, positions = (
+        pad_sequence([row[name][0] for row in flat], True, -1).to(device) for name in ("input_ids", "position_ids")
+    )
+    mask, sample = sequences >= 0, (positions == 0).cumsum(1)
+    got = scores(actor, sequences, mask, position_ids=positions)
+    want = sum(one_at_a_time(stock, sequences, mask & (sample == i), 0.7) for i in (1, 2, 3))
+    close(got, want)
+    assert gradient_error(gradients(actor.model, got), gradients(stock, want)) < 1e-4
+    close(scores(actor, sequences[:1], None, position_ids=positions[:1], packed_seq_lens=[7, 1, 6]), want[:, :1])
+
+
+def test_position_ids_that_only_count_change_nothing(pair, device):
+    assert_matches(*pair, position_ids=(ragged_batch(device)[1].cumsum(1) - 1).clamp(min=0))
 
 
 @pytest.mark.parametrize("empty", ["attention_mask", "action_mask"])
@@ -219,6 +242,15 @@ def test_print_trainable_parameters(capsys):
         ({"packed_seq_lens": [2, 3]}, ValueError, "packed_seq_lens describes one row"),
         ({"sequences": torch.ones(1, 5).long(), "packed_seq_lens": [2, 2]}, ValueError, "adds up to 4"),
         ({"sequences": torch.ones(1, 5).long(), "packed_seq_lens": [6, -1]}, ValueError, r"lens\[1\]=-1"),
+        ({"position_ids": torch.arange(5)[None]}, ValueError, r"position_ids has shape \(1, 5\)"),
+        ({"position_ids": torch.zeros(2, 5)}, TypeError, "position_ids has dtype torch.float32"),
+        ({"position_ids": torch.arange(10).view(2, 5)}, ValueError, r"position_ids\[1, 0\] is 5.*token 0"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 2, 3]] * 2)}, ValueError, r"position_ids\[0, 3\] is 2.*token 1"),
+        (
+            {"sequences": torch.ones(1, 2).long(), "position_ids": torch.zeros(1, 2).long(), "packed_seq_lens": [2]},
+            ValueError,
+            "inside a sample of packed_seq_lens",
+        ),
         ({"return_logprobs": False}, ValueError, "Nothing was asked for"),
         ({"return_entropy": True}, ValueError, "return_entropy=True.*return_output=True"),
         ({"return_logits": True}, ValueError, "return_logits=True.*return_output=True"),

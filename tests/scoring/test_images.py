@@ -152,7 +152,7 @@ def test_inputs_that_would_be_ignored_or_misplaced_are_refused():
         scores(Actor(tiny_model()), *ragged_batch(), pixel_values=None)
     actor = Actor(tiny_vlm("mllama"))
     sequences, mask, inputs, _ = batch_with_images("mllama", actor.model)
-    for name in "pixel_value", "position_ids":
+    for name in "pixel_value", "inputs_embeds":
         with pytest.raises(TypeError, match=rf"unexpected keywords \['{name}'\]"):
             scores(actor, sequences, mask, **{name: sequences})
     with pytest.raises(ValueError, match="extend it to every token"):
