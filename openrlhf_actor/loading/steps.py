@@ -8,8 +8,9 @@ from ..hf.encoder import freeze_encoder
 from ..hf.structure import adapter_layers, decoder_layers, expert_blocks
 from ..hf.unwrap import base_model
 from ..layers import attention, liger, lm_head, moe
-from .adapter import add_new, add_saved
+from .adapter import add_saved
 from .checkpoint import SavedAdapter
+from .new_adapter import add_new
 from .options import LoadOptions
 
 
