@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from liger_kernel.ops import LigerGELUMulFunction, LigerRMSNormFunction, LigerRopeFunction, LigerSiLUMulFunction
+from liger_kernel import ops
+from liger_kernel.ops import LigerGELUMulFunction, LigerRMSNormFunction, LigerSiLUMulFunction
+from liger_kernel.ops.utils import device_context
 from torch import Tensor
 
 
@@ -28,6 +30,20 @@ class _GELUMul(LigerGELUMulFunction):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _spend(ctx)
         return LigerGELUMulFunction.backward(ctx, grad)
+
+
+class LigerRopeFunction(ops.LigerRopeFunction):
+    """Liger's RoPE on the card that holds its inputs. Triton launches on the current one, which the others set."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        with device_context(q.device):
+            return ops.LigerRopeFunction.forward(ctx, q, k, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
+        with device_context(grad_q.device):
+            return ops.LigerRopeFunction.backward(ctx, grad_q, grad_k)[:4]
 
 
 GATES = {"silu": _SiLUMul, "swish": _SiLUMul, "gelu_pytorch_tanh": _GELUMul}

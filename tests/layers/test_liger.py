@@ -163,6 +163,34 @@ def test_in_the_interpreter(case, reports):
     assert reports[case] is None, reports[case]
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+def test_every_kernel_launches_on_the_card_of_its_tensors(family, monkeypatch):
+    """The CPU stands for a card that is not the current one, and each kernel for its launch alone."""
+    from liger_kernel.ops import geglu, rms_norm, rope, swiglu
+
+    current, launches = [], []
+
+    @contextmanager
+    def make_current(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    class Kernel(str):
+        def __getitem__(self, grid):
+            return lambda *args, **kwargs: launches.append((self, current[-1:] == [torch.device("cpu")]))
+
+    monkeypatch.setattr(torch.cpu, "device", make_current, raising=False)
+    monkeypatch.setattr(liger, "has_device", lambda: True)
+    for module in geglu, rms_norm, rope, swiglu:
+        for name in [name for name in vars(module) if name == "_triton_rope" or name.endswith("_kernel")]:
+            monkeypatch.setattr(module, name, Kernel(module.__name__))
+    model = Actor(tiny_model(family, layers=1), use_liger_kernel=True).model
+    model(short_batch("cpu")[0]).logits.sum().backward()
+    assert len(launches) == 2 * 5  # three norms, the gate and RoPE, forward and backward
+    assert [name for name, on_its_card in launches if not on_its_card] == []
+
+
 def test_every_supported_family_is_tested():
     assert FAMILIES.keys() == liger._FAMILIES.keys()
 
