@@ -7,6 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 VOCABULARY = 131
+# Overrides for `gemma4_text`, which is dense by default.
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
 
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
