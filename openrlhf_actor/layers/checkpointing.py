@@ -1,16 +1,24 @@
 """Activation checkpointing, on all of a model's layers or on all but the last few."""
 
+import warnings
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from .. import logs
 from ..checks import check_count
 from ..hf.structure import adapter_layers, decoder_layers, decoder_modules, has_vision, model_name, text_config
+from .recompute import CheckpointedForward, ReplayingCheckpoint
+from .switches import all_modules
+
+_FUNCTION = "_gradient_checkpointing_func"
+_FORWARDS = ("_old_forward", "forward")  # accelerate's device hooks call the first
 
 
 def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> None:
-    """Turns checkpointing on for all decoder layers but the last `keep_layers`."""
+    """Turns checkpointing on for all decoder layers but the last `keep_layers`, in training and evaluation mode."""
     # The last layers are the ones to spare: backward frees their activations before most gradients exist.
     kept = _last_layers(model, keep_layers) if check_count("keep_layers", keep_layers) else []
     settings = {"use_reentrant": False, **(settings or {})}
@@ -22,16 +30,64 @@ def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> Non
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=settings)
     for layer in kept:
         layer.gradient_checkpointing = False
+    for handle in vars(model).get("_require_grads_hooks", []):  # transformers' hooks on the embeddings
+        handle.hooks_dict_ref()[handle.id] = _require_gradient
+    adopt(model)
+    if not model.training and not decoder_layers(model):
+        warnings.warn(
+            f"{model_name(model)} has no layers that can be checkpointed in evaluation mode; call actor.train().",
+            stacklevel=3,
+        )
     logs.report(f"Layers: recomputed in backward{f', but for the last {len(kept)}' if kept else ''}.")
 
 
+def adopt(model: Any) -> int:
+    """Extends transformers' checkpointing, where it is on, to evaluation mode, and makes it replay each forward.
+
+    Returns the number of layers that are checkpointed.
+    """
+    modules = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
+    for module in modules:
+        if _FUNCTION in vars(module) and not isinstance(vars(module)[_FUNCTION], ReplayingCheckpoint):
+            vars(module)[_FUNCTION] = ReplayingCheckpoint(module, vars(module)[_FUNCTION])
+    layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+    for layer in layers:
+        if not _checkpoints_in_evaluation(layer):
+            name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
+            vars(layer)[name] = CheckpointedForward(layer, vars(layer).get(name))
+    return len(layers)
+
+
 def disable(model: Any) -> None:
+    """Turns checkpointing off, and gives the layers their own `forward` back."""
     getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
+    for module in model.modules():
+        if isinstance(forward := vars(module).get("forward"), CheckpointedForward):
+            del vars(module)["forward"]
+            if forward.inner is not None:
+                vars(module)["forward"] = forward.inner
 
 
 def is_active(model: Any) -> bool:
-    """Whether a forward would checkpoint any layer."""
-    return model.training and any(vars(module).get("gradient_checkpointing") for module in model.modules())
+    """Whether a forward would now checkpoint any layer."""
+    modules = all_modules(model) if torch.is_grad_enabled() else []
+    layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)] or modules
+    return any(
+        vars(layer).get("gradient_checkpointing") and (layer.training or _checkpoints_in_evaluation(layer))
+        for layer in layers
+    )
+
+
+def _require_gradient(embedding: nn.Module, args: Any, output: Tensor) -> Tensor:
+    """A forward hook that makes a frozen embedding's result need a gradient, as reentrant checkpointing requires."""
+    # transformers' own makes it a leaf, which some models go on to write to, and which keeps its gradient.
+    if output.requires_grad or not torch.is_grad_enabled():
+        return output
+    return output + output.new_zeros(()).requires_grad_()
+
+
+def _checkpoints_in_evaluation(layer: Any) -> bool:
+    return any(isinstance(vars(layer).get(name), CheckpointedForward) for name in _FORWARDS)
 
 
 def _lost_when_reentrant(model: Any) -> str | None:
