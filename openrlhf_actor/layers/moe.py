@@ -1,11 +1,14 @@
 """Mixtures of experts: their kernel, their ZeRO-3 leaves, and their load-balancing loss over shared tokens."""
 
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 
 from ..distributed.group import Ring
 from ..hf.clone import own_configs
@@ -63,8 +66,38 @@ def set_implementation(model: Any, name: str) -> None:
         raise ValueError(f"{model_name(model)} cannot switch to experts_implementation={name!r}; leave it out.")
 
 
-def mark_leaves(model: nn.Module) -> None:
-    """Has ZeRO-3 gather each block of experts whole."""
+def mark_leaves(model: nn.Module) -> int:
+    """Has ZeRO-3 gather each block of experts whole. Returns their number."""
     # Otherwise ranks that route to different experts wait for each other.
-    for block in expert_blocks(model):
-        vars(block)["_z3_leaf"] = True  # what deepspeed.utils.set_z3_leaf_module does, without the import
+    leaves = [_smallest_leaf(block) for block in expert_blocks(model)]
+    # An adapter on a parameter reads the weights of modules that it never calls.
+    leaves += [module for module in model.modules() if isinstance(module, ParamWrapper)]
+    inner = {module for leaf in leaves for module in leaf.modules() if module is not leaf}
+    outermost = set(leaves) - inner
+    for leaf in outermost:
+        vars(leaf)["_z3_leaf"] = True  # what deepspeed.utils.set_z3_leaf_module does, without the import
+        if _require_input_gradient not in leaf._forward_pre_hooks.values():
+            leaf.register_forward_pre_hook(_require_input_gradient, prepend=True, with_kwargs=True)
+    return len(outermost)
+
+
+def _smallest_leaf(block: nn.Module) -> nn.Module:
+    """The block or, if that is a whole decoder layer, its fused experts."""
+    # Gradients enter a layer by other ways than its result, such as keys that later layers share.
+    experts = block._modules.get("experts")
+    if isinstance(block, GradientCheckpointingLayer) and not isinstance(experts, nn.ModuleList | nn.ModuleDict | None):
+        return experts
+    return block
+
+
+def _require_input_gradient(leaf: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """A forward pre-hook that gives a leaf with trained weights a positional input that needs a gradient."""
+    # ZeRO-3 reduces a leaf's gradients in a module backward hook. Without such an input, as after frozen layers,
+    # PyTorch calls that hook before the leaf's backward and not after it.
+    if not leaf._backward_hooks or not torch.is_grad_enabled():
+        return None
+    if not args:
+        kwargs = dict(kwargs)
+        args = (kwargs.pop(next(iter(inspect.signature(leaf.forward).parameters))),)
+    hidden, *others = args
+    return (hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *others), kwargs
