@@ -14,7 +14,6 @@ from .checks import check_count, check_flag, check_temperature
 from .hf.structure import has_vision
 from .hf.unwrap import base_model, unwrapped
 from .layers import checkpointing
-from .layers.lora import adapter_off
 from .loading import LoadOptions, load
 from .ops import DEFAULT_SAVED_BYTES
 from .prepare import Preparation
@@ -103,6 +102,8 @@ class Actor(nn.Module):
             model_kwargs=model_kwargs,
         )
         self.model, changes = load(pretrain_or_model, options)
+        self.training = unwrapped(self.model).training
+        self._reference = weights.Reference(self.model)
         self.is_vlm = has_vision(base_model(self.model).config)
         self._attention = options.attention
         self._preparation = Preparation(changes)
@@ -206,9 +207,14 @@ class Actor(nn.Module):
         )
         return self._sampler.generate(self.model, input_ids, attention_mask, request, self.packing_samples)
 
-    def reference(self) -> AbstractContextManager[None]:
-        """Within this context the Actor is the model it started from: adapter off, no dropout, no gradient."""
-        return adapter_off(self.model)
+    def reference(self, *, adapter: str | None = None) -> AbstractContextManager[None]:
+        """Within this context the Actor is its reference policy, with no dropout and no gradient.
+
+        Args:
+            adapter: "off" is the base model. "initial" is the adapter as it was when the Actor was built, for RL
+                after LoRA finetuning. None is "off", and warns once if the adapter came from a folder.
+        """
+        return self._reference.context(self, self.model, adapter)
 
     def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
         """Writes the adapter or, with `merge` or without an adapter, the whole model. Call it on every rank.
@@ -227,7 +233,10 @@ class Actor(nn.Module):
     def gradient_checkpointing_enable(
         self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, *, keep_layers: int = 0
     ) -> None:
-        """Recomputes each layer in backward, but for the last `keep_layers`. Not reentrant unless told so."""
+        """Recomputes each layer in backward, but for the last `keep_layers`. Not reentrant unless told so.
+
+        It applies whenever gradients are recorded, in evaluation mode too.
+        """
         with self._preparation.reporting():
             checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers)
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..hf.encoder import freeze_encoder
-from ..hf.structure import adapter_layers, decoder_layers, expert_blocks
+from ..hf.structure import adapter_layers, decoder_layers
 from ..hf.unwrap import base_model
-from ..layers import attention, liger, lm_head, moe
+from ..layers import attention, checkpointing, liger, lm_head, lora, moe
 from .adapter import add_saved
 from .checkpoint import SavedAdapter
 from .new_adapter import add_new
@@ -45,8 +45,10 @@ def _adapter(build: Build) -> str | None:
     base, training = build.base, build.base.training
     if build.adapter is not None:
         build.model = add_saved(base, build.adapter).train(training)
+        lora.note_origin(build.model, "folder")
     elif build.options.lora_rank:
         build.model = add_new(base, build.options).train(training)
+        lora.note_origin(build.model, "new")
     return f"{count} have an adapter" if (count := len(adapter_layers(base))) else None
 
 
@@ -72,9 +74,13 @@ def _liger(build: Build) -> str | None:
     return f"norms and MLPs run transformers' code, not Liger's faster kernels: {fix}"
 
 
+def _checkpointing(build: Build) -> str | None:
+    count = checkpointing.adopt(build.base)  # a built model may come with it
+    return f"{count} came with checkpointing on" if count else None
+
+
 def _zero3_leaves(build: Build) -> str | None:
-    moe.mark_leaves(build.model)
-    count = len(expert_blocks(build.model))
+    count = moe.mark_leaves(build.model)
     return f"ZeRO-3 would gather each of {count} blocks of experts whole" if count else None
 
 
@@ -97,6 +103,7 @@ STEPS: list[Callable[[Build], str | None]] = [
     _adapter,
     _frozen_encoder,
     _liger,
+    _checkpointing,
     _zero3_leaves,
     _no_repacking,
     _head,

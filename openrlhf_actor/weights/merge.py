@@ -13,10 +13,17 @@ from transformers import Conv1D
 from ..hf.clone import structural_copy
 from ..hf.structure import adapter_layers, is_adapter_layer, model_name
 from ..hf.unwrap import base_model, peeled, unwrapped
+from ..layers.lora import shows_initial_adapter
 from .gather import Whole
 
 
+def check_not_initial(model: nn.Module) -> None:
+    if shows_initial_adapter(model):
+        raise RuntimeError("The initial adapter stands in for the trained one; read the weights outside reference().")
+
+
 def check_mergeable(model: nn.Module) -> None:
+    check_not_initial(model)
     base = base_model(model)
     if getattr(base, "is_quantized", False) and not getattr(base, "is_loaded_in_4bit", False):
         raise ValueError(

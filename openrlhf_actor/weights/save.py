@@ -18,7 +18,7 @@ from ..hf.structure import adapter_layers, configs
 from ..hf.unwrap import base_model, unwrapped
 from .atomic import check_kind, replacing
 from .gather import Whole, whole_tensors
-from .merge import check_mergeable, merged, outermost_adapters, unties_head
+from .merge import check_mergeable, check_not_initial, merged, outermost_adapters, unties_head
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], merge: bool) -> None:
@@ -30,6 +30,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], merge: bool) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"folder={folder!r} is not a path; pass a string or a Path.")
         merge = check_flag("merge", merge)
+        check_not_initial(model)
         as_adapter = bool(adapter_layers(model)) and not merge
         as_quantized = getattr(base, "is_quantized", False) and not as_adapter and not merge
         if not as_adapter and not as_quantized:
