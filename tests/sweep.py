@@ -3,10 +3,13 @@
 With no types it rewrites the table in docs/models.md. It fails if any model is silently wrong.
 """
 
+import os
 import sys
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -15,13 +18,19 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from openrlhf_actor import Actor
 
+from .distributed.zero3_steps import check_gradients
+from .loading.helpers import stir_adapter, with_same_adapter
 from .oracle import gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
-from .tiny import tiny_config, twin_models
+from .ranks import ON_THE_CPU, run_cases
+from .tiny import GEMMA4_MOE, tiny_config, twin_models
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARK = "<!-- python -m tests.sweep writes everything below -->\n"
 TOLERANCE = 1e-3
 HEAD_PATHS = {"fused": "Head: fused", "scored rows": "Head: logits of", "full logits": "Head: full"}
+COLUMNS = ("Padded", "Packed", "Head", "LoRA", "ZeRO-3")
+LORA = {"lora_rank": 4, "target_modules": "all-linear"}
+PACKED = {"packing_samples": True, "share_prefixes": True}
 # What the general shrinking in tiny.py does not get right.
 OVERRIDES = {
     "deepseek_v2": {"num_experts_per_tok": 2},
@@ -31,6 +40,7 @@ OVERRIDES = {
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},
     },
     "falcon_h1": {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
+    "gemma4_text": GEMMA4_MOE,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
@@ -54,68 +64,128 @@ def build(model_type):
     return twin_models(model_type, **overrides)
 
 
-def verdict(model_type, want, want_gradients, **options):
+def expectation(stock):
+    want = one_at_a_time(stock, *ragged_batch(), 0.7)
+    if not want.isfinite().all():
+        raise ArithmeticError("not finite")
+    return want.detach(), gradients(stock, want)
+
+
+def compare(actor, want, want_gradients):
+    got = scores(actor, *ragged_batch())
+    errors = float((got.detach() - want).abs().max()), gradient_error(gradients(actor.model, got), want_gradients)
+    return "yes" if all(error < TOLERANCE for error in errors) else f"WRONG by {errors}"
+
+
+def verdict(model_type, expected, **options):
     """Returns what happened, and how the head ran."""
     model = build(model_type)[0]
     try:
-        actor = Actor(model, temperature=0.7, **options)
         with logged() as log:
-            got = scores(actor, *ragged_batch())
-        errors = float((got.detach() - want).abs().max()), gradient_error(gradients(model, got), want_gradients)
+            result = compare(Actor(model, temperature=0.7, **options), *expected)
     except ValueError as error:
         if type(model).__name__ not in str(error):
             raise
-        return "refused: " + str(error).split(": ", 1)[-1].split(". Turn")[0].split(";")[0], None
-    if not all(error < TOLERANCE for error in errors):
-        return f"WRONG by {errors}", None
+        return "refused", ""
     [path] = [name for name, message in HEAD_PATHS.items() if any(line.startswith(message) for line in log)]
-    return "matches", path
+    return result, path
+
+
+def lora_verdict(model_type, **options):
+    """LoRA on "all-linear" with checkpointing, against plain peft with the config that the Actor would save."""
+    model, stock = build(model_type)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        actor = Actor(model, temperature=0.7, **LORA, **options)
+    warned = any("puts no adapter" in str(warning.message) for warning in caught)
+    stir_adapter(actor.model, 0.03)
+    if model.supports_gradient_checkpointing:
+        actor.gradient_checkpointing_enable()
+    expected = expectation(with_same_adapter(stock, actor))
+    reached = [name for name, gradient in expected[1].items() if gradient is not None and gradient.any()]
+    for name in expert_weights(model):
+        if not warned and not any(adapter.startswith(f"base_model.model.{name}.") for adapter in reached):
+            return f"WRONG: no adapter trains in {name}"
+    return compare(actor, *expected) + (", in part" if warned else "")
+
+
+def expert_weights(model):
+    """The names of the modules that hold routed experts."""
+    return [name for name, _ in model.named_modules() if name.endswith(".experts")]
+
+
+def is_mixture(model):
+    return any(
+        "expert" in name or "moe" in type(module).__name__.lower()[-8:] for name, module in model.named_modules()
+    )
 
 
 def examine(model_type):
+    """The columns of the table. That of ZeRO-3 is None if it is still to be run."""
     try:
         stock = build(model_type)[1]
-        want = one_at_a_time(stock, *ragged_batch(), 0.7)
-        expected = want.detach(), gradients(stock, want)
-        if not want.isfinite().all():
-            raise ArithmeticError("not finite")
+        expected = expectation(stock)
     except Exception as error:
-        return None, f"{type(error).__name__}: {str(error)[:150]}"
-    padded, way = verdict(model_type, *expected)
-    packed, _ = verdict(model_type, *expected, packing_samples=True, share_prefixes=True)
-    return (padded, packed, way), ""
+        print(f"{model_type} is not run: {error!r:.150}")
+        return ["not run"] * len(COLUMNS)
+    padded, head = verdict(model_type, expected)
+    packed, _ = verdict(model_type, expected, **PACKED)
+    if padded == "refused":
+        return [padded, packed, "", "", ""]
+    lora = lora_verdict(model_type, **(PACKED if packed == "yes" else {}))
+    return [padded, packed, head, lora, None if is_mixture(stock) else ""]
 
 
-def table(groups):
-    def short(text):
-        return {"matches": "yes"}.get(text, "refused")
+def check_zero3(model_type, packing):
+    """On each rank: all weights, then "all-linear", each without checkpointing."""
+    quiet()
+    for options in {}, LORA:
+        ours, stock = build(model_type)
+        actor = Actor(ours, temperature=0.7, packing_samples=packing, **options)
+        if options:
+            stir_adapter(actor.model, 0.03)
+            stock = with_same_adapter(stock, actor)
+        check_gradients(actor, stock, TOLERANCE)
 
-    merged = defaultdict(list)
-    for result, names in groups.items():
-        merged[("not run",) * 3 if result is None else (short(result[0]), short(result[1]), result[2] or "")] += names
+
+def examine_on_two_ranks(rows):
+    """Fills in the column of ZeRO-3."""
+    cases = {name: partial(check_zero3, name, row[1] == "yes") for name, row in rows.items() if row[-1] is None}
+    with mock.patch.dict(os.environ, ON_THE_CPU):
+        for name, failure in (run_cases(cases, 2) if cases else {}).items():
+            rows[name][-1] = "WRONG" if failure else "yes"
+
+
+def table(rows):
+    groups = defaultdict(list)
+    for name, row in rows.items():
+        groups[tuple(row)].append(name)
     lines = [f"Swept with transformers {transformers.__version__} and PyTorch {torch.__version__}.", ""]
-    lines += ["| Padded | Packed | Head | Count | Model types |", "|---|---|---|---|---|"]
-    for result, names in sorted(merged.items(), key=lambda item: (-item[0].count("yes"), -len(item[1]))):
-        lines.append(f"| {' | '.join(result)} | {len(names)} | {', '.join(f'`{n}`' for n in sorted(names))} |")
+    lines += [f"| {' | '.join(COLUMNS)} | Count | Model types |", "|---" * (len(COLUMNS) + 2) + "|"]
+    for row, names in sorted(groups.items(), key=lambda item: (-item[0][:2].count("yes"), -len(item[1]))):
+        lines.append(f"| {' | '.join(row)} | {len(names)} | {', '.join(f'`{n}`' for n in sorted(names))} |")
     return "\n".join([*lines, ""])
 
 
-def main():
+def quiet():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    groups, wrong = defaultdict(list), []
+
+
+def main():
+    quiet()
+    rows = {}
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
-            result, why = examine(model_type)
+            rows[model_type] = examine(model_type)
         except Exception as error:
-            result, why = ("WRONG", "WRONG", None), f"unclear error {error!r:.300}"
-        print(model_type, result, " ".join(why.split()), flush=True)
-        groups[result].append(model_type)
-        wrong += [model_type] * ("WRONG" in str(result))
-    if wrong:
+            rows[model_type] = [f"WRONG: unclear error {error!r:.300}"]
+        print(model_type, rows[model_type], flush=True)
+    examine_on_two_ranks(rows)
+    if wrong := [name for name, row in rows.items() if "WRONG" in str(row)]:
         sys.exit(f"Wrong: {wrong}")
     if not sys.argv[1:]:
-        PAGE.write_text(PAGE.read_text().split(MARK)[0] + MARK + "\n" + table(groups))
+        PAGE.write_text(PAGE.read_text().split(MARK)[0] + MARK + "\n" + table(rows))
 
 
 if __name__ == "__main__":
