@@ -11,7 +11,7 @@ from torch import Tensor
 from ..checks import check_flag
 from ..distributed.group import Ring
 from ..hf.structure import model_name
-from ..layers import checkpointing
+from ..layers import checkpointing, lora
 from ..layout import Batch, Layout, pack, pad
 from ..probe import Capabilities
 from .readouts import Readout
@@ -76,8 +76,10 @@ class ForwardRequest:
 
     def digest(self, batch: Batch, capabilities: Capabilities) -> int:
         """A hash of all that decides a ring's layout and collectives."""
-        state = capabilities.has_active_dropout, checkpointing.is_active(capabilities.model), torch.is_grad_enabled()
-        return int.from_bytes(hashlib.sha256(batch.digest() + repr((self, state)).encode()).digest()[:7], "little")
+        model = capabilities.model
+        modes = capabilities.has_active_dropout, checkpointing.is_active(model), torch.is_grad_enabled()
+        described = repr((self, modes, lora.adapter_state(model))).encode()
+        return int.from_bytes(hashlib.sha256(batch.digest() + described).digest()[:7], "little")
 
     def needs_own_aux_loss(self, capabilities: Capabilities) -> bool:
         """Whether the loss is asked for, and only the model knows its formula."""

@@ -64,6 +64,17 @@ def lora():
     assert_same(actor, models[1], got, one_at_a_time(models[1], *ragged_batch()))
 
 
+def ranks_with_different_adapters_raise():
+    actor = Actor(tiny_model(), lora_rank=2, packing_samples=True)
+    initial = partial(actor.reference, adapter="initial")
+    for contexts in (actor.reference, torch.no_grad), (actor.reference, initial), (torch.no_grad, initial):
+        with contexts[dist.get_rank() == 1](), pytest.raises(ValueError, match=r"Ranks \[1\].*adapter"):
+            scores(actor, *ragged_batch(), ring_attn_group=dist.group.WORLD)
+    with actor.reference():
+        got = scores(actor, *ragged_batch(), ring_attn_group=dist.group.WORLD)
+    torch.testing.assert_close(got.double(), one_at_a_time(tiny_model(), *ragged_batch()), atol=1e-4, rtol=0)
+
+
 def two_forwards_before_one_backward():
     actor, stock = ring_actor(share=True)
     actor.train().gradient_checkpointing_enable()
@@ -246,6 +257,7 @@ CASES = {
         case.__name__: case
         for case in (
             lora,
+            ranks_with_different_adapters_raise,
             two_forwards_before_one_backward,
             one_action,
             only_padding,
