@@ -219,14 +219,16 @@ class Actor(nn.Module):
     def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
         """Writes the adapter or, with `merge` or without an adapter, the whole model. Call it on every rank.
 
+        `Actor(folder)` then gives the same scores: an adapter is saved with whatever has changed in its base model.
         An earlier checkpoint in `folder` is replaced in one step, and other files there are left alone.
         """
         weights.save(self.model, folder, merge)
 
     def inference_weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-        """Copies of the base model's parameters with the adapter merged in, one at a time. Exhaust it on every rank.
+        """Copies of the base model's parameters with the adapter merged in, one at a time. Iterate on every rank.
 
-        They are fp16 for an fp16 model and bf16 for any other, unless `dtype` is given.
+        They are fp16 for an fp16 model and bf16 for any other, but for those that the model keeps in fp32, such as
+        some routers. `dtype` applies to them all.
         """
         return weights.inference_weights(self.model, dtype)
 

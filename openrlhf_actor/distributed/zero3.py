@@ -1,11 +1,14 @@
-"""DeepSpeed ZeRO-3: partitions weights as they load."""
+"""DeepSpeed ZeRO-3: partitions weights as they load, and reads them back."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers.integrations import deepspeed as integration
+
+from .sharding import gathered
 
 _PRECISIONS = {"bf16": torch.bfloat16, "bfloat16": torch.bfloat16, "fp16": torch.float16}
 _BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -40,6 +43,24 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         integration._hf_deepspeed_config_weak_ref = earlier
+
+
+def whole(parameter: Any) -> Tensor:
+    """Returns a parameter's whole value, and leaves it as DeepSpeed's prefetcher expects to find it. Collective.
+
+    The result may share memory with the parameter.
+    """
+    if not hasattr(parameter, "ds_id") or parameter.ds_status.name == "AVAILABLE":
+        return parameter.detach()
+    if parameter.ds_status.name == "INFLIGHT":
+        # A forward without a backward leaves prefetches open, which only the engine can finish. A stand-in is
+        # gathered from the same partitions instead.
+        stand_in: Any = nn.Parameter(parameter.new_empty(0), requires_grad=False)
+        vars(stand_in).update(vars(parameter), ds_status=type(parameter.ds_status).NOT_AVAILABLE)
+        parameter.all_gather(param_list=[stand_in])
+        return stand_in.detach()
+    with gathered([parameter]):
+        return parameter.detach().clone()
 
 
 def _without_auto(section: Mapping[str, Any]) -> dict[str, Any]:

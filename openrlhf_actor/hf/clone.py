@@ -2,14 +2,17 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..distributed import zero3
 from .unwrap import peeled
 
 
@@ -43,6 +46,28 @@ def meta_copy(model: nn.Module) -> Any:
     new = structural_copy(model, empty)
     own_configs(new)
     return new
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Modules that are built in this block get parameters without storage, and leave the random state alone."""
+    # Not under torch.device("meta"): a model's code may be imported in here, and may make tensors that it keeps.
+    with zero3.suspended(), init_empty_weights(include_buffers=False), torch.random.fork_rng([]):
+        yield
+
+
+def rebuilt(base: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    """Returns the model without weights that loading would build from `config`, of the same kind as `base`."""
+    kinds = [kind for kind in type(base).__mro__ if issubclass(kind, PreTrainedModel)]
+    loadable = (kind for kind in kinds if kind.__module__.startswith(("transformers.models", "transformers_modules")))
+    own = kinds[1] if isinstance(base, FSDPModule) else kinds[0]
+    kind: Any = next((kind for kind in loadable if not kind.__name__.endswith("PreTrainedModel")), own)
+    with without_weights():
+        model = kind._from_config(
+            copy.deepcopy(config), dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
+    model.tie_weights()
+    return model
 
 
 def own_configs(model: nn.Module) -> None:

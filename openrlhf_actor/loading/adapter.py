@@ -25,6 +25,8 @@ def add_saved(model: Any, adapter: SavedAdapter) -> Any:
 def check_same(model: Any, adapter: SavedAdapter, options: LoadOptions) -> None:
     """A script may resume with the options it started with, but not with others."""
     saved = adapter.config
+    if not isinstance(saved, LoraConfig):
+        raise ValueError(f"The adapter {adapter.name!r} is not a LoRA adapter; pass lora_rank=0 to take it as it is.")
     pairs = {"lora_rank": saved.r, "lora_alpha": saved.lora_alpha, "lora_dropout": saved.lora_dropout}
     others = [f"{name}={value}" for name, value in pairs.items() if getattr(options, name) != value]
     if options.target_modules is not None:
@@ -47,11 +49,17 @@ def fill(model: Any, adapter: SavedAdapter) -> None:
             report = set_peft_model_state_dict(model, weights)
         except RuntimeError as error:
             raise ValueError(
-                f"The adapter {adapter.name!r} does not fit its base model. If that was resized, resize it again, add "
-                f"the adapter with peft.PeftModel.from_pretrained, and pass the built model. peft says: {error}"
+                f"The adapter {adapter.name!r} does not fit its base model. Build the model that it was trained on, "
+                f"add the adapter with peft.PeftModel.from_pretrained, and pass that. peft says: {error}"
             ) from error
-    missing = [key for key in report.missing_keys if ".lora_" in key]
-    if missing or report.unexpected_keys:
+    prefix = ".lora_" if isinstance(adapter.config, LoraConfig) else f".{model.base_model.prefix}"
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    missing = [key for key in report.missing_keys if prefix in key and key in trained]
+    # peft renames keys as if they were an older checkpoint's, which breaks some that are right already (Laguna's).
+    misnamed = {key: weights[saved] for key in missing if (saved := key.replace(".default", "")) in weights}
+    if misnamed and len(misnamed) == len(missing) == len(report.unexpected_keys):
+        model.load_state_dict(misnamed, strict=False)
+    elif missing or report.unexpected_keys:
         raise ValueError(
             f"The adapter {adapter.name!r} does not match its own configuration: it lacks {missing[:4]}, and has "
             f"{report.unexpected_keys[:4]} to spare. Pass a whole adapter, saved for this base model."

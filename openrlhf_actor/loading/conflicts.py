@@ -1,5 +1,6 @@
 """Options that rule each other out, or that this machine or this model cannot serve."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -15,6 +16,9 @@ from ..layers import attention, liger
 from ..layers.lora import LEAVE_THE_BASE_ALONE
 from .checkpoint import Checkpoint
 from .options import LoadOptions
+
+# In the name of a model's class, or in an adapter's task.
+_SCORES_SEQUENCES = re.compile("Classification|Regression|Reward|Critic|SEQ_CLS|TOKEN_CLS")
 
 
 class Reasons:
@@ -72,6 +76,7 @@ def when_loading(options: LoadOptions) -> Iterator[Exception]:
 
 
 def with_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[Exception]:
+    yield from _not_a_language_model(checkpoint)
     if options.zero_stage != 3:
         return
     stored = getattr(checkpoint.config, "quantization_config", None)
@@ -81,15 +86,28 @@ def with_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[Ex
     if checkpoint.adapter is not None:
         config = checkpoint.adapter.config
         reads_weights = {
-            "use_dora": config.use_dora,
-            "trainable_token_indices": config.trainable_token_indices,
-            "init_lora_weights": config.init_lora_weights not in LEAVE_THE_BASE_ALONE,
+            "use_dora": getattr(config, "use_dora", False),
+            "trainable_token_indices": getattr(config, "trainable_token_indices", None),
+            "init_lora_weights": getattr(config, "init_lora_weights", True) not in LEAVE_THE_BASE_ALONE,
         }
         for name in filter(reads_weights.get, reads_weights):
             yield ValueError(
                 f"The adapter {checkpoint.adapter.name!r} has {name}={getattr(config, name)!r}, which reads whole "
                 "weights as it loads, and ZeRO-3 has partitioned them; use stage 2."
             )
+
+
+def _not_a_language_model(checkpoint: Checkpoint) -> Iterator[Exception]:
+    # With a tied head no weight is missing, so such a checkpoint would load without complaint.
+    if checkpoint.adapter is not None:
+        name, kinds = checkpoint.adapter.name, [checkpoint.adapter.config.task_type or ""]
+    else:
+        name, kinds = checkpoint.name, checkpoint.config.architectures or []
+    for kind in filter(_SCORES_SEQUENCES.search, kinds):
+        yield ValueError(
+            f"{name!r} holds a reward model, critic or classifier ({kind}), not a language model; pass the policy's "
+            "checkpoint. To use its layers anyway, load it with AutoModelForCausalLM and pass the built model."
+        )
 
 
 def when_built(model: nn.Module, options: LoadOptions) -> Iterator[Exception]:

@@ -45,16 +45,17 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
     reasons.errors += conflicts.when_loading(options)
     try:
         found = checkpoint.describe(os.fspath(source), options)
-        skeleton = checkpoint.skeleton(found, options)
+        empty = checkpoint.skeleton(found, options)
     except (OSError, ValueError) as error:
         reasons.errors.append(error)
     else:
         reasons.errors += conflicts.with_checkpoint(found, options)
+        skeleton = meta_copy(empty)  # the steps change it
         _dry_run(Build(skeleton, options, options.attention, found.adapter, dry_run=True), reasons)
     reasons.raise_any()
     # Where this package's attention will take over, transformers may not know the one that was asked for.
     first = "eager" if options.attention and attention.is_installed(skeleton) else options.attention
-    model = checkpoint.read(found, options, None if options.packing_samples else first)
+    model = checkpoint.read(found, options, None if options.packing_samples else first, empty)
     return Build(model.eval(), options, options.attention, found.adapter)
 
 

@@ -10,8 +10,8 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from transformers.utils import (
@@ -38,8 +38,11 @@ def check_kind(folder: Path, adapter: bool) -> None:
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder to write to. If the block succeeds, its files replace those in `folder` atomically."""
+def replacing(folder: Path, obsolete: Iterable[str] = ()) -> Iterator[Path]:
+    """Yields an empty folder to write to. If the block succeeds, its files replace those in `folder` atomically.
+
+    The earlier checkpoint's weight files, and the files that `obsolete` names, are removed in the same step.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     folder = folder.resolve()
     work = folder / _WORK
@@ -47,18 +50,18 @@ def replacing(folder: Path) -> Iterator[Path]:
     try:
         (work / "new").mkdir(parents=True)
         yield work / "new"
-        _switch(folder)
+        _switch(folder, [name for name in obsolete if (folder / name).exists()])
     finally:
         _settle(folder)
 
 
-def _switch(folder: Path) -> None:
+def _switch(folder: Path, obsolete: list[str]) -> None:
     """Points the checkpoint's names in `folder` at the new files; one by one if the file system has no links."""
     work = folder / _WORK
     fresh = _files(work / "new")
     for name in fresh:
         _flush(work / "new" / name)
-    names = sorted({*fresh, *_old_weights(folder)})
+    names = sorted({*fresh, *obsolete, *old_weights(folder)})
     (work / "names.partial").write_text(json.dumps(names), encoding="utf-8")
     os.replace(work / "names.partial", work / "names.json")
     try:
@@ -86,12 +89,15 @@ def _settle(folder: Path) -> None:
             path, target = folder / name, work / "current" / name
             if path.is_symlink() and os.readlink(path) == os.path.relpath(target, path.parent):
                 _move(target, path)
+            if path.parent != folder and path.parent.is_dir() and not any(path.parent.iterdir()):
+                with suppress(NotADirectoryError):  # a user's link to a folder
+                    path.parent.rmdir()
         _flush(folder)
     if work.exists():
         shutil.rmtree(work)
 
 
-def _old_weights(folder: Path) -> list[str]:
+def old_weights(folder: Path) -> list[str]:
     """Lists the earlier checkpoint's weight files, which may have other names than the new ones."""
     names = [name for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME) if (folder / name).exists()]
     if SAFE_WEIGHTS_INDEX_NAME in names:

@@ -1,15 +1,16 @@
 """Reads whole tensors out of a model that may be sharded or offloaded. Collective when it is sharded."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from ..distributed.sharding import gathered, is_tensor_parallel
+from ..distributed.sharding import is_tensor_parallel
+from ..hf.origin import whole_value
 from ..hf.unwrap import peeled
 
 
@@ -26,11 +27,10 @@ def whole_tensors(model: nn.Module, root: nn.Module, wanted: Callable[[str], boo
     """The state of `root`, a module within `model`, in the order of `state_dict`. Nothing is left open at a yield."""
     if is_tensor_parallel(model):
         raise ValueError("Tensor parallelism leaves each rank a slice of the weights; save through DeepSpeed's engine.")
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()  # a forward leaves the root's weights whole, but in the compute dtype
 
-    def walk(module: nn.Module, prefix: str | None, held: _Held) -> Iterator[Whole]:
+    def walk(module: nn.Module, prefix: str | None, held: _Held, units: list[FSDPModule]) -> Iterator[Whole]:
+        if isinstance(module, FSDPModule):
+            units = [*units, module]
         if isinstance(module, FullyShardedDataParallel):
             held = _summon(module)
         if module is root:
@@ -39,12 +39,37 @@ def whole_tensors(model: nn.Module, root: nn.Module, wanted: Callable[[str], boo
         if prefix is not None and not is_wrapper:
             for name in [key for owner, key in held if owner is module] or _state(module):
                 if wanted(prefix + name):
+                    for unit in units:  # a forward, even since the last yield, leaves weights in the compute dtype
+                        unit.reshard()
                     yield Whole(prefix + name, *(held.get((module, name)) or _read(module, name)))
         for name, child in module._modules.items():
             if child is not None:
-                yield from walk(child, prefix if prefix is None or is_wrapper else f"{prefix}{name}.", held)
+                yield from walk(child, prefix if prefix is None or is_wrapper else f"{prefix}{name}.", held, units)
 
-    return walk(model, None, {})
+    return walk(model, None, {}, [])
+
+
+def on_host(tensors: Iterator[Whole]) -> dict[str, Whole]:
+    """Collects `tensors` on the CPU. The names of a tied weight all get the item of its first name."""
+    first: dict[int, Whole] = {}
+    state = {}
+    for item in tensors:
+        if id(item.source) not in first:
+            first[id(item.source)] = item._replace(tensor=item.tensor.cpu().contiguous())
+        state[item.name] = first[id(item.source)]
+    return state
+
+
+def compute_device(model: nn.Module) -> torch.device | None:
+    """Returns this rank's accelerator, also if the weights rest on the CPU. None if the model uses none."""
+    devices: list[Any] = []
+    for module in model.modules():
+        if isinstance(module, FullyShardedDataParallel):
+            devices.append(module.compute_device)
+        elif isinstance(module, FSDPModule):
+            devices.append(module._get_fsdp_state()._device)
+    devices += [parameter.device for parameter in model.parameters()]
+    return next((device for device in devices if device.type not in ("cpu", "meta")), None)
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
@@ -58,12 +83,11 @@ def _read(module: nn.Module, name: str) -> tuple[Tensor, Tensor]:
     if isinstance(source, DTensor):
         shard: Any = source.detach().to(source.device_mesh.device_type)  # it may be offloaded
         return shard.full_tensor().clone(), source
-    if getattr(source, "quant_state", None) is not None:
-        from bitsandbytes.functional import dequantize_4bit
-
-        return dequantize_4bit(source.data, source.quant_state), source
-    with gathered([source]), align_module_device(module, "cpu") if source.is_meta else nullcontext():
-        return _state(module)[name].detach().clone(), source
+    if source.is_meta:
+        with align_module_device(module, "cpu"):
+            return _state(module)[name].detach().clone(), source
+    value = whole_value(source)
+    return value.clone() if value.data_ptr() == source.data_ptr() else value, source
 
 
 def _summon(unit: FullyShardedDataParallel) -> _Held:

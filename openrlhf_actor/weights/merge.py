@@ -1,7 +1,8 @@
-"""Folds adapters into copies of the base weights, one layer at a time."""
+"""Folds adapters into copies of the base weights, or takes them off, one layer at a time."""
 
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +16,9 @@ from ..hf.structure import adapter_layers, is_adapter_layer, model_name
 from ..hf.unwrap import base_model, peeled, unwrapped
 from ..layers.lora import shows_initial_adapter
 from .gather import Whole
+
+# The name of a tensor of the layer that an adapter wraps, and in the group its name without the wrappers.
+_WRAPPED = re.compile(r"(?:(?:token_adapter\.)?base_layer\.|original_module\.)+(?!base_layer\.|lora_)(.*)")
 
 
 def check_not_initial(model: nn.Module) -> None:
@@ -35,10 +39,22 @@ def check_mergeable(model: nn.Module) -> None:
             f"{model_name(model)}'s 4-bit layers hold transposed weights; "
             "save the adapter, load it without load_in_4bit, and merge or export that."
         )
+    check_switches(model)
+
+
+def check_switches(model: nn.Module) -> None:
+    """Raises unless the model computes with its base weights and its active adapters, and with nothing else."""
     if any(config.is_prompt_learning for config in getattr(unwrapped(model), "peft_config", {}).values()):
-        raise ValueError("A learned prompt cannot be merged into the weights; use save_pretrained with merge=False.")
-    if any(layer.disable_adapters for layer in adapter_layers(model)):
-        raise RuntimeError("The adapter is switched off; read the weights outside actor.reference().")
+        raise ValueError("A learned prompt is no part of the weights; save it with the peft model's save_pretrained.")
+    for layer in adapter_layers(model):
+        if layer.disable_adapters:
+            raise RuntimeError(
+                "The adapter is switched off; read the weights outside actor.reference(), or enable the adapter."
+            )
+        if (held := getattr(layer, "merged_adapters", None)) and set(held) != set(layer.active_adapters):
+            raise ValueError(
+                f"The adapters {held} are merged, but {layer.active_adapters} are active; call unmerge_adapter()."
+            )
 
 
 def outermost_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,6 +70,25 @@ def outermost_adapters(module: nn.Module, prefix: str = "") -> Iterator[tuple[st
 
 def merged(base: nn.Module, tensors: Iterator[Whole]) -> Iterator[Whole]:
     """The state that `base` would have with its adapters merged and removed. Communicates only through `tensors`."""
+    return _by_layer(base, tensors, _merge_layer)
+
+
+def unadapted(base: nn.Module, tensors: Iterator[Whole]) -> Iterator[Whole]:
+    """The state that `base` would have with its adapters removed, and not merged."""
+    return _by_layer(base, tensors, _strip_layer)
+
+
+def plain_names(base: nn.Module) -> dict[str, str]:
+    """Maps each name that `unadapted` gives to the name that the tensor has in `base`, whose layers are not wrapped."""
+    names = {name: name for name in base.state_dict()}
+    for prefix, _ in outermost_adapters(base):
+        for name in [name for name in names if name.startswith(prefix)]:
+            if match := _WRAPPED.fullmatch(names.pop(name).removeprefix(prefix)):
+                names[prefix + match[1]] = name
+    return names
+
+
+def _by_layer(base: nn.Module, tensors: Iterator[Whole], convert: Callable[..., list[Whole]]) -> Iterator[Whole]:
     layers = dict(outermost_adapters(base))
 
     def owner(item: Whole) -> str | None:
@@ -64,11 +99,26 @@ def merged(base: nn.Module, tensors: Iterator[Whole]) -> Iterator[Whole]:
         if prefix is None:
             yield from items
         else:
-            yield from _merge_layer(prefix, layers[prefix], list(items))
+            yield from convert(prefix, layers[prefix], list(items))
+
+
+def _strip_layer(prefix: str, live: Any, items: list[Whole]) -> list[Whole]:
+    if holds_merged(live):
+        values = {item.name: item.tensor for item in _merge_layer(prefix, live, items, undo=True)}
+    else:
+        values = {}
+    matches = ((_WRAPPED.fullmatch(item.name.removeprefix(prefix)), item) for item in items)
+    own = {prefix + match[1]: item for match, item in matches if match}
+    return [Whole(name, values.get(name, item.tensor), item.source) for name, item in own.items()]
+
+
+def holds_merged(layer: nn.Module) -> bool:
+    """Whether peft has added an adapter into the layer's own weights."""
+    return any(vars(module).get("merged_adapters") for module in layer.modules())
 
 
 @torch.no_grad()
-def _merge_layer(prefix: str, live: Any, items: list[Whole]) -> list[Whole]:
+def _merge_layer(prefix: str, live: Any, items: list[Whole], undo: bool = False) -> list[Whole]:
     """Lets peft merge an fp32 copy of the layer, so the sum is rounded once and the real layer is never written."""
     layer, device, origins = structural_copy(live), items[0].tensor.device, {}
     for item in items:
@@ -86,7 +136,11 @@ def _merge_layer(prefix: str, live: Any, items: list[Whole]) -> list[Whole]:
 
     with warnings.catch_warnings(), torch.autocast(device.type, enabled=False):
         warnings.filterwarnings("ignore", "All adapters are already merged")
-        if hasattr(layer, "unload_and_optionally_merge_module"):
+        if undo:
+            for plain in [module for module in layer.modules() if vars(module).get("merged_adapters")]:
+                plain.unmerge()
+            plain = plain.get_base_layer()
+        elif hasattr(layer, "unload_and_optionally_merge_module"):
             plain = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
         else:
             layer.merge()

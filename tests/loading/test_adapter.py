@@ -147,11 +147,3 @@ def test_an_adapter_made_from_the_base_weights_resumes(tmp_path):
     assert_same_scores(Actor(tmp_path / "adapter", bf16=False), model.eval())
     with pytest.raises(ValueError, match=r"init_lora_weights='pissa'.*stage 2"):
         Actor(tmp_path / "adapter", ds_config={"zero_optimization": {"stage": 3}})
-
-
-def test_an_adapter_of_a_resized_model_says_how_to_load_it(tmp_path):
-    actor = Actor(saved(tmp_path / "base"), lora_rank=4)
-    actor.model.resize_token_embeddings(140, mean_resizing=False)
-    actor.save_pretrained(tmp_path / "adapter")
-    with pytest.raises(ValueError, match="resize it again"):
-        Actor(tmp_path / "adapter")

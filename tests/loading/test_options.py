@@ -7,8 +7,9 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, dynamic_module_utils
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, dynamic_module_utils
 
 from openrlhf_actor import Actor
 from openrlhf_actor.layers import liger
@@ -177,6 +178,24 @@ def test_a_missing_weight_is_not_made_up(tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"lacks 1 .*lm_head.weight"):
         Actor(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["transformers", "OpenRLHF", "adapter"])
+def test_a_reward_model_is_not_taken_for_a_language_model(form, tmp_path):
+    folder = saved(tmp_path / "base", tie_word_embeddings=True)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    if form == "adapter":
+        model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS"))
+    model.save_pretrained(tmp_path / "reward")
+    if form == "OpenRLHF":
+        model.config.architectures = ["RewardModel"]
+        model.config.save_pretrained(tmp_path / "reward")
+    with pytest.raises(ValueError, match=r"holds a reward model.*pass the built model"):
+        Actor(tmp_path / "reward")
+    if form != "adapter":
+        actor = Actor(AutoModelForCausalLM.from_pretrained(tmp_path / "reward"))
+        actor.save_pretrained(tmp_path / "policy")
+        assert_same_scores(Actor(tmp_path / "policy", bf16=False), stock(folder))
 
 
 def test_loading_leaves_the_config_and_the_random_state_alone(tmp_path):
