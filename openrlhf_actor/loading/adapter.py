@@ -3,7 +3,8 @@
 import copy
 from typing import Any
 
-from peft import get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from ..distributed.sharding import gathered
@@ -28,10 +29,14 @@ def check_same(model: Any, adapter: SavedAdapter, options: LoadOptions) -> None:
     if not isinstance(saved, LoraConfig):
         raise ValueError(f"The adapter {adapter.name!r} is not a LoRA adapter; pass lora_rank=0 to take it as it is.")
     pairs = {"lora_rank": saved.r, "lora_alpha": saved.lora_alpha, "lora_dropout": saved.lora_dropout}
+    if saved.target_parameters:  # peft saves no dropout beside them
+        del pairs["lora_dropout"]
     others = [f"{name}={value}" for name, value in pairs.items() if getattr(options, name) != value]
     if options.target_modules is not None:
         asked, held = add_new(meta_copy(model), options), add_saved(meta_copy(model), adapter)
-        if _adapted(asked) != _adapted(held):
+        # An adapter may have been made by a peft whose "all-linear" leaves the fused experts out.
+        ignored = (ParamWrapper,) if "all-linear" in options.target_modules else ()
+        if _adapted(asked, ignored) != _adapted(held, ignored):
             others.append(f"target_modules={saved.target_modules}")
     if others:
         raise ValueError(
@@ -66,5 +71,6 @@ def fill(model: Any, adapter: SavedAdapter) -> None:
         )
 
 
-def _adapted(model: Any) -> set[str]:
-    return {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+def _adapted(model: Any, ignored: tuple[type, ...]) -> set[str]:
+    layers = ((name, module) for name, module in model.named_modules() if isinstance(module, BaseTunerLayer))
+    return {name for name, layer in layers if not isinstance(layer, ignored)}

@@ -10,7 +10,7 @@ from ..hf.unwrap import base_model
 from ..layers import attention, checkpointing, liger, lm_head, lora, moe
 from .adapter import add_saved
 from .checkpoint import SavedAdapter
-from .new_adapter import add_new
+from .new_adapter import add_dropout, add_new
 from .options import LoadOptions
 
 
@@ -44,7 +44,10 @@ def _experts_kernel(build: Build) -> str | None:
 def _adapter(build: Build) -> str | None:
     base, training = build.base, build.base.training
     if build.adapter is not None:
-        build.model = add_saved(base, build.adapter).train(training)
+        build.model = add_saved(base, build.adapter)
+        if build.options.lora_rank and getattr(build.adapter.config, "target_parameters", None):
+            add_dropout(build.model, float(build.options.lora_dropout))
+        build.model.train(training)
         lora.note_origin(build.model, "folder")
     elif build.options.lora_rank:
         build.model = add_new(base, build.options).train(training)

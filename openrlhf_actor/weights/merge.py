@@ -15,6 +15,7 @@ from ..hf.clone import structural_copy
 from ..hf.structure import adapter_layers, is_adapter_layer, model_name
 from ..hf.unwrap import base_model, peeled, unwrapped
 from ..layers.lora import shows_initial_adapter
+from ..layers.switches import REFERENCE
 from .gather import Whole
 
 # The name of a tensor of the layer that an adapter wraps, and in the group its name without the wrappers.
@@ -27,7 +28,6 @@ def check_not_initial(model: nn.Module) -> None:
 
 
 def check_mergeable(model: nn.Module) -> None:
-    check_not_initial(model)
     base = base_model(model)
     if getattr(base, "is_quantized", False) and not getattr(base, "is_loaded_in_4bit", False):
         raise ValueError(
@@ -42,12 +42,16 @@ def check_mergeable(model: nn.Module) -> None:
     check_switches(model)
 
 
-def check_switches(model: nn.Module) -> None:
-    """Raises unless the model computes with its base weights and its active adapters, and with nothing else."""
+def check_switches(model: nn.Module, as_adapter: bool = False) -> None:
+    """Raises unless the model computes with its base weights and its active adapters, and with nothing else.
+
+    `as_adapter` allows `reference(adapter="off")`, which leaves the trained adapter in place to be saved.
+    """
+    check_not_initial(model)
     if any(config.is_prompt_learning for config in getattr(unwrapped(model), "peft_config", {}).values()):
         raise ValueError("A learned prompt is no part of the weights; save it with the peft model's save_pretrained.")
     for layer in adapter_layers(model):
-        if layer.disable_adapters:
+        if layer.disable_adapters and not (as_adapter and vars(layer).get(REFERENCE)):
             raise RuntimeError(
                 "The adapter is switched off; read the weights outside actor.reference(), or enable the adapter."
             )

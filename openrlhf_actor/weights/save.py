@@ -34,7 +34,10 @@ def save(model: nn.Module, folder: str | os.PathLike[str], merge: bool) -> None:
         merge, folder = check_flag("merge", merge), Path(folder)
         as_adapter = bool(adapter_layers(model)) and not merge
         as_quantized = getattr(base, "is_quantized", False) and not as_adapter and not merge
-        (check_switches if as_adapter or as_quantized else check_mergeable)(model)
+        if as_adapter or as_quantized:
+            check_switches(model, as_adapter)
+        else:
+            check_mergeable(model)
         if as_adapter:
             active_adapter(model)
         if writes:

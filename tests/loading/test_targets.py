@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import AutoModelForImageTextToText
 
@@ -69,6 +69,17 @@ def test_dropout_spares_the_experts(family, tmp_path):
     assert changed(actor, stock(tmp_path / "base")) >= ATTENTION | EXPERTS
     assert_right_and_standard(actor, tmp_path)
     assert not torch.equal(scores(actor.train(), *ragged_batch()), scores(actor, *ragged_batch()))
+
+
+def test_all_linear_resumes_with_dropout_and_from_plain_peft(tmp_path):
+    base, options = saved(tmp_path / "base", "gpt_oss"), {"lora_rank": 4, "lora_dropout": 0.5, "bf16": False}
+    Actor(base, target_modules="all-linear", **options).save_pretrained(tmp_path / "ours")
+    config = LoraConfig(r=4, lora_alpha=16, lora_dropout=0.5, target_modules="all-linear")
+    stir_adapter(get_peft_model(stock(base), config)).save_pretrained(tmp_path / "plain")
+    for folder in tmp_path / "ours", tmp_path / "plain":
+        actor = Actor(folder, target_modules="all-linear", **options)
+        assert [module.p for module in actor.modules() if isinstance(module, nn.Dropout)] == [0.5] * 8
+        assert_same_scores(actor, stock(base, folder))
 
 
 def test_dropout_is_saved_where_peft_can_load_it(tmp_path):

@@ -185,3 +185,11 @@ def test_transposed_4_bit_weights_are_not_exported(tmp_path):
     for export in actor.inference_weights, lambda: actor.save_pretrained(tmp_path / "merged", merge=True):
         with pytest.raises(ValueError, match="without load_in_4bit"):
             export()
+
+
+@pytest.mark.parametrize("case", ["linear", "trained head"])
+def test_the_trained_adapter_can_be_saved_inside_reference(case, tmp_path):
+    actor = adapted(case, tmp_path / "base")
+    with actor.reference():
+        actor.save_pretrained(tmp_path / "out")
+    assert_same_scores(actor, stock(tmp_path / "base", tmp_path / "out"))
