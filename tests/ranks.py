@@ -50,6 +50,7 @@ def _join(rank, ranks, backend, folder):
         # NCCL refuses two ranks of one host on one card, so each rank claims a host of its own.
         os.environ.update(_OVER_LOOPBACK, NCCL_HOSTID=f"rank-{rank}")
         torch.cuda.set_device(0)
+        torch.backends.cudnn.allow_tf32 = False  # so that fp32 convolutions match an oracle on the CPU
     patience = datetime.timedelta(seconds=120)  # a hang becomes a failure
     store = f"file://{folder}/store"
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks, timeout=patience)

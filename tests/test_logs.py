@@ -57,7 +57,12 @@ def scale_by_token(model):
         ({"lora_rank": 2, "target_modules": ["lm_head"]}, None, {}, r"logits of the scored rows.*peft.*nn\.Linear"),
         ({}, None, {"return_logits": True}, "full logits.*asked for"),
         ({}, lambda model: model.lm_head.register_forward_hook(lambda *_: None), {}, "full logits.*hook on the output"),
-        ({}, lambda m: m.register_forward_hook(lambda _, a, o: {"logits": -o.logits}), {}, "full logits.*edits"),
+        (
+            {},
+            lambda m: m.register_forward_hook(lambda _, a, o: {"logits": -o.logits}),
+            {},
+            "full logits.*uses the logits",
+        ),
         ({}, scale_by_token, {}, "full logits.*more to its output layer's result"),
     ],
 )

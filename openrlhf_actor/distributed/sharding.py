@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, ShardingStrategy
 
 from .errors import world
 
@@ -30,7 +30,8 @@ class Sharding:
         units: list[Any] = [m for m in model.modules() if isinstance(m, FSDPModule | FullyShardedDataParallel)]
         for unit in units:
             if isinstance(unit, FullyShardedDataParallel):
-                return Sharding(unit.process_group, unit.compute_device, units)
+                whole = unit.sharding_strategy is ShardingStrategy.NO_SHARD
+                return Sharding(None if whole else unit.process_group, unit.compute_device, units)
             state = unit._get_fsdp_state()  # newer PyTorch holds a list of parameter groups
             for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
                 return Sharding(getattr(group.mesh_info, "shard_process_group", None), group.device, units)
@@ -45,6 +46,8 @@ class Sharding:
             if isinstance(unit, FSDPModule):
                 unit.reshard()
             elif hasattr(unit._flat_param, "_full_param_padded") and not unit._handle.needs_unshard():
+                if unit._handle._skipped_use_sharded_views:  # under SHARD_GRAD_OP the parameters still view them
+                    unit._handle._use_sharded_views()
                 unit._handle._free_unsharded_flat_param()
 
 

@@ -1,12 +1,14 @@
-"""Finds the hooks that users have put on a model, and notices when one edits the logits."""
+"""Finds the hooks that users have put on a model, and notices when one needs the logits."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 # Their hooks move, gather and record tensors, and leave the values alone.
 _LIBRARIES = ("torch", "deepspeed", "accelerate", "transformers", "peft", "openrlhf_actor")
@@ -22,45 +24,69 @@ def user_hooks(modules: Iterable[nn.Module]) -> set[int]:
     ]
     for module in modules:
         tables += [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
-    return {key for table in tables for key, hook in table.items() if _package(hook) not in _LIBRARIES}
+    return {key for table in tables for key in _users(table)}
 
 
 @contextmanager
 def watching_logits(modules: Iterable[nn.Module]) -> Iterator[set[int]]:
-    """Yields a set, which receives the ids of a module's user hooks if they replace its `logits` or write to them.
+    """Hides `output["logits"]` from users' forward hooks on `modules`. Yields the ids of those that wanted it.
 
-    This reads the tensor's address and version counter, so it does not wait for the device.
+    A hook is stopped at its first use of the logits, and has no effect if it replaces or keeps them. No value is
+    read, so this does not wait for the device.
     """
-    editors: set[int] = set()
-    before: list[tuple[Tensor, Tensor, Any]] = []
-
-    @torch.compiler.disable
-    def note(module: nn.Module, args: Any, output: Any) -> None:
-        if output["logits"].is_inference():  # such a tensor has no version counter
-            with torch.inference_mode(False):
-                output["logits"] = output["logits"].clone()
-        before.append((output["logits"], output["logits"].detach().clone(), _identity(output["logits"])))
-
-    @torch.compiler.disable
-    def compare(module: nn.Module, args: Any, output: Any) -> None:
-        logits, values, identity = before.pop()
-        if _identity(output["logits"]) != identity:
-            editors.update(user_hooks([module]))
-        else:  # a write through `.data` is not counted, so the device checks for one
-            same = (logits.view(torch.int32) == values.view(torch.int32)).all()
-            torch._assert_async(same, "A hook edits logits.data; edit the logits themselves, or return new ones.")
-
-    with ExitStack() as stack:
-        for module in modules:
-            if user_hooks([module]):
-                stack.enter_context(module.register_forward_hook(note, prepend=True))
-                stack.enter_context(module.register_forward_hook(compare))
-        yield editors
+    wanting: set[int] = set()
+    hooks = [(m._forward_hooks, key, m._forward_hooks[key]) for m in modules for key in _users(m._forward_hooks)]
+    for table, key, hook in hooks:
+        table[key] = torch.compiler.disable(partial(_run_without_logits, hook, partial(wanting.add, key)))
+    try:
+        yield wanting
+    finally:
+        for table, key, hook in hooks:
+            if key in table:  # a hook may remove itself
+                table[key] = hook
 
 
-def _identity(tensor: Tensor) -> Any:
-    version = None if tensor.is_inference() else tensor._version
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, version
+class _LogitsWanted(Exception):
+    pass
+
+
+class _Absent(Tensor):
+    """Stands in for logits that were not built. Any use raises, even of its shape."""
+
+    on_use: Callable[[], None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, _Absent):
+                value.on_use()
+        raise _LogitsWanted
+
+
+def _run_without_logits(hook: Any, on_use: Callable[[], None], *arguments: Any) -> Any:
+    """Calls a forward hook with `_Absent` logits, and `on_use` if it uses, replaces or keeps them."""
+    output = arguments[-1]
+    results, absent = output["logits"], torch.empty(0).as_subclass(_Absent)
+    output["logits"], absent.on_use = absent, on_use
+    watcher = weakref.ref(absent)
+    del absent
+    returned = None
+    with suppress(_LogitsWanted):
+        returned = hook(*arguments)
+    if not isinstance(returned, dict) and returned is not None:
+        returned = None
+        on_use()
+    for mapping in [output] if returned is None or returned is output else [output, returned]:
+        if watcher() is None or mapping.get("logits") is not watcher():
+            on_use()
+        mapping["logits"] = results
+    if watcher() is not None:
+        on_use()
+    return returned
+
+
+def _users(table: dict[int, Any]) -> list[int]:
+    return [key for key, hook in table.items() if _package(hook) not in _LIBRARIES]
 
 
 def _package(hook: Any) -> str:

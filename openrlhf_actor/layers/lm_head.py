@@ -117,6 +117,7 @@ class LMHead:
         return {name: t for name, t in self._outputs.items() if t.is_floating_point()}
 
 
+@torch.compiler.disable
 def install(model: nn.Module) -> LMHead | None:
     """Returns the head of the model's output layer, if it has one. Installs it unless it is in place."""
     if (layer := output_layer(model)) is None:

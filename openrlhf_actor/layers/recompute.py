@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ class ReplayingCheckpoint(_OnModule):
             if torch.compiler.is_compiling():  # a graph holds its own recomputation
                 return function(*args, **kwargs)
             if seen:
-                with switches.switched(seen):
+                with switches.switched(changed) if (changed := switches.changed(seen)) else nullcontext():
                     return function(*args, **kwargs)
             # Older modelling code checkpoints `layer.__call__` from the stack of layers.
             layer = getattr(function, "__self__", function)

@@ -32,14 +32,18 @@ def switched(switches: Switches) -> Iterator[None]:
 
 def current(root: nn.Module) -> Switches:
     """The switches that make `root` compute again what it would compute now."""
-    switches: Switches = []
-    for module in all_modules(root):
-        switches.append((module, "training", module.training))
-        if is_adapter_layer(module):
-            names = *_OF_AN_ADAPTER, *module.adapter_layer_names
-            switches += [(module, name, vars(module).get(name, _UNSET)) for name in names]
-            switches.append((module, REPLAYING, True))
+    modules = all_modules(root)
+    switches: Switches = [(module, "training", module.training) for module in modules]
+    for module in [module for module in modules if module._modules and is_adapter_layer(module)]:
+        names = *_OF_AN_ADAPTER, *module.adapter_layer_names
+        switches += [(module, name, _snapshot(vars(module).get(name, _UNSET))) for name in names]
+        switches.append((module, REPLAYING, True))
     return switches
+
+
+def changed(switches: Switches) -> Switches:
+    """Those of `switches` that are not in place."""
+    return [switch for switch in switches if switch[0].__dict__.get(switch[1], _UNSET) is not switch[2]]
 
 
 def all_modules(root: nn.Module) -> list[Any]:
@@ -49,6 +53,10 @@ def all_modules(root: nn.Module) -> list[Any]:
         if module._modules:
             modules += [child for child in module._modules.values() if child is not None]
     return modules
+
+
+def _snapshot(value: Any) -> Any:
+    return value.copy() if type(value) in (dict, list) else value  # peft rescales an adapter in place
 
 
 def _set(switches: Switches) -> None:

@@ -44,8 +44,9 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
 
     # A segment ends where another forks from it. Kernels multiply masked values by 0, so otherwise
     # a NaN later in one sample would reach the prefix, and through it the other samples.
-    forks = packed_index[[prefix.copy.stop - 1 for prefix in prefixes]] + 1
-    heads, first, start, stop = _cut(forks, heads, first, start, stop)
+    if prefixes:
+        forks = packed_index[[prefix.copy.stop - 1 for prefix in prefixes]] + 1
+        heads, first, start, stop = _cut(forks, heads, first, start, stop)
     parents = np.where(start > 0, np.searchsorted(heads, packed_index[first + start - 1], "right") - 1, -1)
 
     first, start, stop, parents = (column[heads // capacity == rank] for column in (first, start, stop, parents))

@@ -25,7 +25,8 @@ class Capabilities:
     dropout_settings: list[tuple[Any, str]]
     logit_transform: LogitTransform | None  # what follows the output layer; None: only the real logits will do
     head_modules: list[nn.Module]  # the output layer, and the modules that hand its result on to `model`
-    editing_hooks: set[int]  # ids of hooks on the model that were seen to edit logits; a forward may add more
+    hooks_on_logits: set[int]  # ids of hooks on the model that were seen to use its logits; a forward may add more
+    embedded_as: dict[int, int] | None  # the id that a sampled placeholder is embedded by; None: not by an id alone
     has_aux_loss: bool
     aux_top_k: int | None  # of `load_balancing_loss`, if that is the model's aux_loss
 
@@ -44,4 +45,11 @@ def fingerprint(model: nn.Module, configs: list[Any]) -> list[Any]:
     settings = [(config._attn_implementation, getattr(config, "vocab_size", None)) for config in configs]
     base = base_model(model)
     own, adapters = any(config is base.config for config in configs), list(getattr(base, "peft_config", {}).values())
-    return [outermost(model), unwrapped(model), output_layer(model), own, settings, adapters]
+    forwards = [vars(module).get("forward") for module in (unwrapped(model), base)]
+    scales = [
+        value
+        for owner in (base, *configs)
+        for name, value in vars(owner).items()
+        if type(value) in (int, float) and ("logit" in name or "lm_head" in name)
+    ]
+    return [outermost(model), unwrapped(model), output_layer(model), own, settings, adapters, forwards, scales]

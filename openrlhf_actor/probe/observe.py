@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ from ..layout import Limits
 from ..ops.attention import Options
 from .capabilities import Capabilities, fingerprint
 from .logits import after_the_head
+from .placeholders import embedded_as
 
 _TOKENS = 8
 
 
 def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities:
-    """Runs the model up to four times on 16 tokens. That is collective when its weights are sharded.
+    """Runs the model a few times on 16 tokens. That is collective when its weights are sharded.
 
     Raises if it cannot be scored; `CannotPack` if it has this package's attention and does not suit it.
     """
@@ -66,7 +68,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
         head_modules = [] if layer is None else path_to(bare, layer)[1:]
         # A user's wrapper may do anything to the logits, and a hook inside the model would be taken for its code.
         opaque = outermost(model) is not bare or user_hooks(head_modules[:-1])
-        transform, editing_hooks = (None, set()) if opaque else after_the_head(run, bare, layer, ids)
+        transform, hooks_on_logits = (None, set()) if opaque else after_the_head(run, bare, layer, ids)
         return Capabilities(
             model=bare,
             packing=packing,
@@ -77,7 +79,8 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
             dropout_settings=structure.dropout_settings(bare),
             logit_transform=transform,
             head_modules=head_modules,
-            editing_hooks=editing_hooks,
+            hooks_on_logits=hooks_on_logits,
+            embedded_as=embedded_as(run, model, ids, inputs, partial(_differ, tolerance=tolerance)),
             has_aux_loss=isinstance(aux_loss, Tensor),
             aux_top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
         )

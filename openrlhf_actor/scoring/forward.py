@@ -1,5 +1,6 @@
 """One forward from end to end: check, lay out, run the model, and restore the caller's shape."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +10,13 @@ from torch.nn.functional import pad
 from .. import layout as layouts
 from .. import logs
 from ..checks import check_tensor
-from ..distributed.errors import together
+from ..distributed.errors import share, together
 from ..distributed.sharding import Sharding, check_engine
-from ..hf.unwrap import base_model
+from ..hf.hooks import user_hooks
+from ..hf.placeholders import Disguised, embedding_true_ids
+from ..hf.unwrap import base_model, wrappers
 from ..layers import attention, moe
+from ..layers.lm_head import HeadOutputs
 from ..layers.metadata import AttentionMetadata
 from ..layout import Layout, read_batch
 from ..layout.upload import upload
@@ -30,7 +34,8 @@ class _Call(NamedTuple):
     layout: Layout
     arguments: dict[str, Any]
     metadata: AttentionMetadata | None  # None: the attention is transformers' own
-    disguised: placeholders.Disguised | None
+    disguised: Disguised | None
+    hooked_groups: Sequence[Any] = ()  # in which some rank has a hook on the model, which may ask for a second call
 
 
 def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparation: Preparation) -> dict[str, Tensor]:
@@ -44,10 +49,10 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
         call = _agree_on_call(model, inputs, request, preparation, sharding, device)
         with (
             attention.packed_masks(call.capabilities.configs, call.metadata),
-            placeholders.embedding_true_ids(model, call.disguised),
+            embedding_true_ids(model, call.disguised),
             placeholders.explaining_a_mismatch(),
         ):
-            output, per_token = head_paths.run(model, call.capabilities, request, call.layout, call.arguments)
+            output, per_token = _run(model, call, request, device)
 
     results = {name: restore(values.to(device), call.layout, request.ring) for name, values in per_token.items()}
     if request.logits:
@@ -57,6 +62,18 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
         results["aux_loss"] = _aux_loss(output, call, request, device)
     preparation.note_backward_of(results.values())
     return {name: values.to(inputs.sequences.device) for name, values in results.items()}
+
+
+def _run(model: nn.Module, call: _Call, request: ForwardRequest, device: torch.device) -> tuple[Any, HeadOutputs]:
+    """Calls the model; again, on all ranks that must keep in step, if a hook on one turns out to need the logits."""
+    output, per_token = head_paths.run(model, call.capabilities, request, call.layout, call.arguments)
+    again = per_token is None
+    for group in call.hooked_groups:
+        again = any(wanted for [wanted] in share(group, "forward", device, [again]))
+    if per_token is not None and not again:
+        return output, per_token
+    del output, per_token
+    return _run(model, call, request, device)
 
 
 @torch.compiler.disable
@@ -69,11 +86,13 @@ def _agree_on_call(
     device: torch.device,
 ) -> _Call:
     """Checks the inputs and lays them out. The ranks that share the weights or the ring all return, or all raise."""
+    hooked = bool(user_hooks(wrappers(model)))
     if sharding.group is not None:  # the probe is collective then, so it comes before anything that may fail
         preparation.capabilities(model, sharding, device, request.packing)
     with together(sharding.group, "forward", device) as shards:
         ring = request.ring
-        with together(None if ring is None else ring.group, "a ring's forward", device) as peers:
+        ring_group = None if ring is None else ring.group
+        with together(ring_group, "a ring's forward", device) as peers:
             check_engine(model)
             check_tensor("sequences", inputs.sequences)
             media = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
@@ -83,22 +102,25 @@ def _agree_on_call(
             layout, has_actions = request.lay_out(batch, capabilities), inputs.action_mask is not None
             call = _make_call(model, capabilities, request, layout, media or None, has_actions, device)
             if ring is not None:
-                peers.mine = [request.digest(batch, capabilities)]
-        if differing := [rank for rank, digest in enumerate(peers.everyone) if digest != peers.everyone[0]]:
+                peers.mine = request.digest(batch, capabilities), hooked
+        if differing := [rank for rank, told in enumerate(peers.everyone) if told[:1] != peers.everyone[0][:1]]:
             raise ValueError(
                 f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
                 "give every rank of a ring the same sequences, masks, flags, temperature and adapter."
             )
-        shards.mine = images.encoder_runs(media), layout.input_ids.size
+        shards.mine = images.encoder_runs(media), layout.input_ids.size, hooked
 
-    if (source := mixed_media.find_source(model, shards.everyone, request.needs_own_aux_loss(capabilities))) is None:
-        return call
-    borrowed = mixed_media.broadcast(model, call.arguments, source, sharding.group, device)
-    if images.encoder_runs(media):
-        return call
-    layout = layouts.pad(batch, min_width=borrowed["input_ids"].shape[1])
-    call = _make_call(model, capabilities, request, layout, media, has_actions, device)
-    return call._replace(arguments=mixed_media.with_rows(call.arguments, borrowed, device))
+    if (
+        source := mixed_media.find_source(model, shards.everyone, request.needs_own_aux_loss(capabilities))
+    ) is not None:
+        borrowed = mixed_media.broadcast(model, call.arguments, source, sharding.group, device)
+        with together(sharding.group, "forward", device):
+            if not images.encoder_runs(media):
+                layout = layouts.pad(batch, min_width=borrowed["input_ids"].shape[1])
+                call = _make_call(model, capabilities, request, layout, media, has_actions, device)
+                call = call._replace(arguments=mixed_media.with_rows(call.arguments, borrowed, device))
+    groups = (ring_group, peers), (sharding.group, shards)
+    return call._replace(hooked_groups=[g for g, told in groups if g is not None and any(n[-1] for n in told.everyone)])
 
 
 def _make_call(
@@ -114,7 +136,7 @@ def _make_call(
     if media is None:
         arguments, disguised = {"input_ids": upload(layout.input_ids, device)}, None
     else:
-        arguments, disguised = images.lay_out(model, media, layout, has_actions, device)
+        arguments, disguised = images.lay_out(capabilities, media, layout, has_actions, device)
     if layout.position_ids is not None:
         arguments["position_ids"] = upload(layout.position_ids, device)
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])  # or transformers builds a packed mask

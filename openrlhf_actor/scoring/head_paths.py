@@ -19,10 +19,11 @@ from .request import ForwardRequest
 
 def run(
     model: nn.Module, capabilities: Capabilities, request: ForwardRequest, layout: Layout, arguments: dict[str, Any]
-) -> tuple[Any, HeadOutputs]:
+) -> tuple[Any, HeadOutputs | None]:
     """Returns the model's output, and the readout's results for `layout.rows`.
 
     The paths are, cheapest first: fused, with no logits; the logits of the scored rows; the model's full logits.
+    There are no results if a hook on the model turns out to need the logits; the next call builds them.
     """
     if (readout := request.readout) is None:
         logs.report("Head: full logits. Not the fused head: the logits were asked for.")
@@ -45,16 +46,13 @@ def run(
     logs.report("Head: fused, with no logits.")
     transform: Any = capabilities.logit_transform
     fused = HeadRequest(rows, per_token=partial(readout.from_hidden, labels=labels, transform=transform))
-    with watching_logits(wrappers(model)) as editors, head.serving(fused):
-        lm_head.install(model)  # so that the results are delivered before a watcher looks at them
+    with watching_logits(wrappers(model)) as wanting, head.serving(fused):
         output = model(**arguments)
-        if not editors:
-            return output, head.collect(output["logits"])
-    capabilities.editing_hooks.update(editors)
-    del output
-    return run(model, capabilities, request, layout, arguments)
+        capabilities.hooks_on_logits.update(wanting)
+        return output, None if wanting else head.collect(output["logits"])
 
 
+@torch.compiler.disable
 def _why_full_logits(model: nn.Module, capabilities: Capabilities, request: ForwardRequest) -> str | None:
     if request.logits:
         return "the logits were asked for"
@@ -62,6 +60,6 @@ def _why_full_logits(model: nn.Module, capabilities: Capabilities, request: Forw
         return "the model, or a wrapper around it, does more to its output layer's result than scale and cap it"
     if user_hooks(capabilities.head_modules):
         return "a hook on the output layer expects logits"
-    if capabilities.editing_hooks & user_hooks(wrappers(model)):
-        return "a hook on the model edits the logits"
+    if capabilities.hooks_on_logits & user_hooks(wrappers(model)):
+        return "a hook on the model uses the logits"
     return None

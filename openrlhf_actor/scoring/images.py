@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..hf.placeholders import Disguised
 from ..hf.structure import has_vision, model_name
 from ..hf.unwrap import base_model
 from ..layout import Layout
 from ..layout.upload import upload
+from ..probe import Capabilities
 from . import placeholders
-from .placeholders import Disguised
 
 # Arguments of the model's forward that the Actor sets, or that would undo what it sets.
 _RESERVED = {
@@ -33,7 +34,8 @@ _RESERVED = {
     "output_router_logits",
 }
 PER_TOKEN = ("mm_token_type_ids", "token_type_ids", "cross_attention_mask")
-_MEDIA = ("pixel_", "image_patches", "flattened_patches", "input_features", "input_values")
+_VISUAL = ("pixel_values", "image_patches", "flattened_patches")  # and names that start so
+_AUDIO = ("input_features", "input_values")
 
 
 def check_inputs(model: nn.Module, inputs: dict[str, Any], packing: bool) -> dict[str, Any]:
@@ -54,18 +56,18 @@ def check_inputs(model: nn.Module, inputs: dict[str, Any], packing: bool) -> dic
 
 
 def encoder_runs(inputs: dict[str, Any]) -> int:
-    """How many kinds of media there are, each of which runs an encoder."""
-    return sum(name.startswith(_MEDIA) for name in inputs)
+    """How often each encoder runs, as one number: the visual one's runs, plus 100 for each of the audio one's."""
+    return sum(name.startswith(_VISUAL) + 100 * (name in _AUDIO) for name in inputs)
 
 
 def lay_out(
-    model: nn.Module, inputs: dict[str, Any], layout: Layout, has_actions: bool, device: torch.device
+    capabilities: Capabilities, inputs: dict[str, Any], layout: Layout, has_actions: bool, device: torch.device
 ) -> tuple[dict[str, Any], Disguised | None]:
     """Returns `inputs` and `input_ids` for the layout's tokens, which are not where the caller had them.
 
     Placeholders that stand for no image are disguised in those ids; the second result says which.
     """
-    base, batch = base_model(model), layout.batch
+    base, batch = base_model(capabilities.model), layout.batch
     if "cross_attention_mask" in inputs and len(batch.lengths) != batch.shape[0]:
         raise ValueError("cross_attention_mask pairs each row with its images; pass one non-empty sample in each row.")
     placed, keyword = dict(inputs), _type_keyword(base)
@@ -78,7 +80,7 @@ def lay_out(
         types.reshape(-1)[layout.packed_index] = placeholders.token_types(
             base.config, batch, inputs.get(keyword or ""), has_actions
         )
-    ids, disguised = placeholders.disguise(base.config, layout, types)
+    ids, disguised = placeholders.disguise(base.config, layout, types, capabilities.embedded_as)
     placed["input_ids"] = upload(ids, device)
     if keyword is not None:
         placed[keyword] = upload(types, device)

@@ -11,25 +11,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..hf.placeholders import types_by_id
 from ..hf.structure import model_name, text_config
 from ..hf.unwrap import base_model
 from .images import PER_TOKEN
-from .placeholders import types_by_id
 
 _BY_TOKEN = ("input_ids", "attention_mask", *PER_TOKEN)
 
 
 def find_source(model: nn.Module, ranks: list[list[int]], needs_own_aux_loss: bool) -> int | None:
     """The rank whose images the others borrow, if any must. `ranks` holds each one's encoder runs and tokens."""
-    runs = {count for count, _ in ranks}
+    runs = {count for count, *_ in ranks}
     if len(runs) == 1:
         return None
     if len(runs - {0}) > 1 or needs_own_aux_loss or hasattr(text_config(base_model(model)), "cross_attention_layers"):
         raise ValueError(
-            f"The ranks pass {[count for count, _ in ranks]} kinds of media to {model_name(model)}, whose sharded "
+            f"The ranks pass different kinds of media to {model_name(model)}, whose sharded "
             "weights need each encoder to run on all ranks or on none; give every rank the same kinds in a step."
         )
-    return min((tokens, rank) for rank, (count, tokens) in enumerate(ranks) if count)[1]
+    return min((tokens, rank) for rank, (count, tokens, *_) in enumerate(ranks) if count)[1]
 
 
 def broadcast(model: nn.Module, arguments: dict[str, Any], source: int, group: Any, device: torch.device) -> Any:

@@ -1,40 +1,15 @@
-"""Tells the placeholder tokens that stand for an image from those that a policy sampled as text.
-
-transformers finds placeholders by id, and needs one for each image feature. So it is shown another id in the place
-of a sampled one, and the embedding gets the true id back, as it did when the token was generated.
-"""
+"""Tells the placeholder tokens that stand for an image from those that a policy sampled as text."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..hf.unwrap import base_model
+from ..hf.placeholders import Disguised, types_by_id
 from ..layout import Batch, Layout
 from ..layout.batch import Indices
-from ..layout.upload import upload
-
-_TYPES = {"image_token_id": 1, "video_token_id": 2, "audio_token_id": 3}  # as processors number them
-
-
-class Disguised(NamedTuple):
-    """Real tokens of a layout that the model is shown under another id."""
-
-    rows: Indices
-    columns: Indices
-    true_ids: Indices
-
-
-def types_by_id(config: Any, ids: Indices) -> Indices:
-    """The kind of placeholder that each id is; 0 for text."""
-    types = np.zeros_like(ids)
-    for name, number in _TYPES.items():
-        if (token := getattr(config, name, None)) is not None:
-            types[ids == token] = number
-    return types
 
 
 def token_types(config: Any, batch: Batch, marks: Tensor | None, has_actions: bool) -> Indices:
@@ -64,35 +39,22 @@ def _sampled(types: Indices, batch: Batch) -> Any:
     return (among_actions & (lengths < (images.min() if len(images) else 0)))[run]
 
 
-def disguise(config: Any, layout: Layout, types: Indices) -> tuple[Indices, Disguised | None]:
+def disguise(
+    config: Any, layout: Layout, types: Indices, embedded_as: dict[int, int] | None
+) -> tuple[Indices, Disguised | None]:
     """Returns the layout's ids with an ordinary token for each placeholder whose type is text, fillers included."""
     ids, tokens = layout.input_ids, layout.batch.tokens
     hidden = (types_by_id(config, ids) > 0) & (types == 0)
-    ordinary = np.append(tokens[types_by_id(config, tokens) == 0], 0)[0]
-    real = np.nonzero(hidden & (layout.multiplicity > 0))
-    return np.where(hidden, ordinary, ids), Disguised(real[0], real[1], ids[real]) if len(real[0]) else None
-
-
-@contextmanager
-def embedding_true_ids(model: nn.Module, disguised: Disguised | None) -> Iterator[None]:
-    """While this is open, the model's token embeddings see through the disguise."""
-    if disguised is None:
-        yield
-        return
-
-    @torch.compiler.disable
-    def reveal(table: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        rows, columns, ids = (upload(indices, args[0].device) for indices in disguised)
-        if table in per_layer:  # Gemma's second table may be smaller, and then has row 0 for the rest
-            ids = ids.where(ids < base.config.get_text_config().vocab_size_per_layer_input, 0)
-        return args[0].index_put((rows, columns), ids), *args[1:]
-
-    base = base_model(model)
-    per_layer = [table for name, table in base.named_modules() if name.endswith(".embed_tokens_per_layer")]
-    with ExitStack() as stack:
-        for table in base.get_input_embeddings(), *per_layer:
-            stack.enter_context(table.register_forward_pre_hook(reveal, prepend=True))
-        yield
+    shown = np.where(hidden, np.append(tokens[types_by_id(config, tokens) == 0], 0)[0], ids)
+    rows, columns = np.nonzero(hidden & (layout.multiplicity > 0))
+    if not len(rows):
+        return shown, None
+    if embedded_as is None:
+        raise ValueError(
+            f"sequences holds the placeholder {ids[rows[0], columns[0]]} where it stands for no image, which "
+            f"{config.model_type} cannot score beside images; leave that row out, or mark the token as padding."
+        )
+    return shown, Disguised(rows, columns, np.array([embedded_as[token] for token in ids[rows, columns].tolist()]))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from openrlhf_actor import Actor
 
-from ..loading.helpers import stock
+from ..loading.helpers import assert_same_scores, stock
 from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
 from ..rollout.oracle import assert_greedy, ragged_prompts
 from ..scoring.test_images import IMAGE, batch_with_images, tiny_vlm
@@ -36,6 +36,34 @@ def check_bad_input_on_one_rank(engine, folder, device="cpu"):
             mistake(actor)
         got = scores(actor, sequences, mask).detach().cpu()
         torch.testing.assert_close(got.double(), one_at_a_time(stock(base), *ragged_batch()), atol=1e-4, rtol=0)
+
+
+def check_a_hook_on_one_rank(folder):
+    """It reads the logits, so the first call runs the model twice."""
+    base, _ = shared_checkpoint(folder, Recipe())
+    actor, widths = Actor(base, bf16=False, packing_samples=True, ds_config=ds_config("zero3")), []
+    take_step = wrap(actor, "zero3", "cpu")
+    if dist.get_rank() == 0:
+        actor.model.register_forward_hook(lambda module, args, out: widths.append(out.logits.shape[-1]))
+    twin = stock(base)
+    before, steps = parameters(twin), optimizer(twin)
+    for group in dist.group.WORLD, None:
+        got, want = scores(actor, *ragged_batch(), ring_attn_group=group), one_at_a_time(twin, *ragged_batch())
+        torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+        take_step(weighted_sum(got) / 8)
+        steps.zero_grad()
+        (weighted_sum(want) / 8).backward()
+        steps.step()
+    assert set(widths) == (set() if dist.get_rank() else {131})
+    assert update_error(before, dict(actor.inference_weights(torch.float32)), parameters(twin)) < 1e-4
+
+
+def check_one_rank_scores_unsharded_fsdp(folder):
+    base, _ = shared_checkpoint(folder, Recipe())
+    actor = Actor(base, bf16=False)
+    wrap(actor, "fsdp1 unsharded", "cpu")
+    for _ in range(2 - dist.get_rank()):
+        assert_same_scores(actor, stock(base))
 
 
 def check_inputs_on_the_cpu(engine, folder, device="cpu"):
@@ -79,7 +107,7 @@ def check_cross_attention_needs_images_everywhere(folder):
     actor = Actor(tiny_vlm("mllama"))
     sequences, mask, inputs, want = batch_with_images("mllama", tiny_vlm("mllama"))
     wrap(actor, "fsdp2", "cpu")
-    with pytest.raises(ValueError, match=r"\[1, 0\] kinds of media.*give every rank the same"):
+    with pytest.raises(ValueError, match=r"different kinds of media.*give every rank the same"):
         scores(actor, sequences, mask, **({} if dist.get_rank() else inputs))
     torch.testing.assert_close(scores(actor, sequences, mask, **inputs)[0].double(), want, atol=1e-4, rtol=0)
 
@@ -103,6 +131,8 @@ ON_ANY_DEVICE = {
 }
 ON_THE_CPU_ONLY = {
     "zero3, an image without marks on one rank": partial(check_an_image_on_one_rank, "zero3", "llava"),
+    "a hook on one rank": check_a_hook_on_one_rank,
+    "one rank scores unsharded fsdp": check_one_rank_scores_unsharded_fsdp,
     "cross-attention": check_cross_attention_needs_images_everywhere,
     "deepcompile": check_deepcompile_is_refused,
 }

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.distributed import get_world_size
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -58,7 +58,7 @@ def _fsdp2(model, device, **settings):
     return shard(model)
 
 
-def _fsdp1(model, device, use_orig_params):
+def _fsdp1(model, device, use_orig_params, **settings):
     def is_unit(module):
         """Without the original parameters, a unit is all frozen or all trained."""
         own_head = module is head and not model.config.tie_word_embeddings
@@ -67,13 +67,17 @@ def _fsdp1(model, device, use_orig_params):
     head = model.get_output_embeddings()
     adapters = {module for name, module in model.named_modules() if name.endswith(("lora_A.default", "lora_B.default"))}
     policy = partial(lambda_auto_wrap_policy, lambda_fn=is_unit)
-    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=use_orig_params)
+    return FullyShardedDataParallel(
+        model, auto_wrap_policy=policy, device_id=device, use_orig_params=use_orig_params, **settings
+    )
 
 
 _WRAPPERS = {
     "ddp": lambda model, device: DistributedDataParallel(model),
     "fsdp1": partial(_fsdp1, use_orig_params=True),
     "fsdp1 flat": partial(_fsdp1, use_orig_params=False),
+    "fsdp1 gradients": partial(_fsdp1, use_orig_params=True, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP),
+    "fsdp1 unsharded": partial(_fsdp1, use_orig_params=True, sharding_strategy=ShardingStrategy.NO_SHARD),
     "fsdp2": _fsdp2,
     "fsdp2 bf16": partial(_fsdp2, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)),
     "fsdp2 bf16 outputs": partial(_fsdp2, mp_policy=MixedPrecisionPolicy(output_dtype=torch.bfloat16)),

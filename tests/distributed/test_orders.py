@@ -128,7 +128,9 @@ RECIPES = {
 }
 ENGINES = {"tight zero3": RECIPES, "fsdp2": ["tied", "lora"], "fsdp1": ["tied"]}
 STALE = [
-    call for idle in ("score", "generate", "score_and_drop_the_graph") for call in ("train", idle, "step", "score")
+    call
+    for idle in ("score", "generate", "score_and_drop_the_graph")
+    for call in ("train_around_a_reference", idle, "step", "score")
 ]
 CASES = {
     **{
@@ -140,7 +142,7 @@ CASES = {
     },
     **{
         f"{engine}, a forward between backward and step": partial(check_order, engine, RECIPES["tied"], STALE)
-        for engine in ("fsdp2", "fsdp1", "fsdp1 flat")
+        for engine in ("fsdp2", "fsdp1", "fsdp1 flat", "fsdp1 gradients")
     },
 }
 

@@ -16,7 +16,8 @@ EDITS = {
     "new tensor": lambda logits: logits * 2,
     "in place": lambda logits: logits.mul_(2),
     "a slice": lambda logits: logits[..., 100:].fill_(-9.0)._base,
-    "an empty slice of anything but logits": lambda logits: logits[..., 130:].sub_(3)._base,
+    "by shape": lambda logits: logits + torch.linspace(0, 1, VOCABULARY).to(logits) * (logits.shape[-1] > 130),
+    "through data": lambda logits: (logits.data[..., 130:].sub_(3), logits)[1],
 }
 
 
@@ -77,12 +78,33 @@ def test_a_hook_on_the_model_that_only_watches_keeps_the_head_fused(mode, late):
     torch.testing.assert_close(got.double(), one_at_a_time(stock, *ragged_batch()), atol=1e-4, rtol=0)
 
 
-def test_a_write_through_data_raises():
-    actor = Actor(twin_models()[0])
+@LATE
+@pytest.mark.parametrize(
+    "use", [lambda logits: logits, lambda logits: logits[:, :, -200:].detach()], ids=["keep", "read"]
+)
+def test_a_hook_on_the_model_that_reads_logits_gets_real_ones(use, late):
+    ours, stock = twin_models()
+    actor, seen, ids = Actor(ours), [], ragged_batch()[0][3:4]
+    if late:
+        scores(actor, ids, None)
+    ours.register_forward_hook(lambda module, args, kwargs, out: seen.append(use(out.logits)), with_kwargs=True)
+    assert_matches(actor, stock, (ids, torch.ones_like(ids)))
+    torch.testing.assert_close(seen[-1], stock(ids).logits)
+
+
+@pytest.mark.parametrize("change", ["forward", "softcap", "scale"])
+def test_other_late_changes_to_the_logits_count(change):
+    ours, stock = twin_models("cohere" if change == "scale" else "gemma2")
+    actor = Actor(ours)
     scores(actor, *ragged_batch())
-    hook_onto(actor.model, "model", lambda logits: (logits.data.mul_(2), logits)[1])
-    with pytest.raises(RuntimeError, match=r"logits\.data"):
-        scores(actor, *ragged_batch())
+    for model in ours, stock:
+        if change == "forward":
+            model.forward = lambda plain=model.forward, **inputs: type(out := plain(**inputs))(logits=out.logits.sin())
+        elif change == "softcap":
+            model.config.final_logit_softcapping = 0.5
+        else:
+            model.logit_scale = 0.7
+    assert_matches(actor, stock)
 
 
 @LATE

@@ -20,10 +20,11 @@ def test_importing_changes_nothing_global():
 import os, sys, torch, transformers, peft
 def state():
     tables = transformers.AttentionInterface(), transformers.AttentionMaskInterface()
-    return [*map(dict, tables), dict(os.environ), torch.get_rng_state().tolist(), torch.get_float32_matmul_precision()]
+    tables += os.environ, {"cuda": torch.cuda.is_initialized()}  # peft may have started it, through bitsandbytes
+    return [*map(dict, tables), torch.get_rng_state().tolist(), torch.get_float32_matmul_precision()]
 before, modules = state(), set(sys.modules)
 import openrlhf_actor
-assert state() == before and not torch.cuda.is_initialized()
+assert state() == before
 assert not {"deepspeed", "bitsandbytes", "flash_attn", "liger_kernel"} & (set(sys.modules) - modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

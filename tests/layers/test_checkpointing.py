@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.helpers import rescale_adapter_scale
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 
 from openrlhf_actor import Actor
@@ -142,3 +143,17 @@ def test_a_trainers_own_checkpointing_is_refused_inside_reference():
     actor.zero_grad()
     scores(actor, *ragged_batch()).sum().backward()
     assert all(p.grad.any() for p in actor.parameters() if p.requires_grad)
+
+
+def test_recomputation_sees_the_adapter_s_scale_of_its_forward():
+    results = []
+    for checkpointed in False, True:
+        torch.manual_seed(0)
+        actor = Actor(tiny_model(), lora_rank=2)
+        stir_adapter(actor.model)
+        if checkpointed:
+            actor.gradient_checkpointing_enable()
+        with rescale_adapter_scale(actor.model, 3):
+            values = scores(actor, *ragged_batch())
+        results.append(gradients(actor.model, values))
+    assert gradient_error(*results) < 1e-6

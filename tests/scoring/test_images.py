@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 from openrlhf_actor import Actor
 
 from ..oracle import assert_matches, gradient_error, gradients, ragged_batch, scores
-from ..tiny import tiny_model
+from ..tiny import tiny_config, tiny_model
 
 IMAGE, START = 140, 141  # above every id of `ragged_batch`
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -28,6 +28,15 @@ CONFIGS = {  # each turns an image into four tokens
         "vision_start_token_id": START,
         "text_config": {**TEXT, "rope_parameters": M_ROPE},
         "vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 4, "patch_size": 2},
+    },
+    "gemma4": {
+        "image_token_id": IMAGE,
+        "video_token_id": 142,
+        "audio_token_id": 143,
+        "text_config": tiny_config("gemma4_text", vocab_size=150, vocab_size_per_layer_input=150).to_dict(),
+        "vision_config": {**SIZES, "num_key_value_heads": 4, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
+        | {"position_embedding_size": 16},
+        "audio_config": None,
     },
     "mllama": {
         "image_token_index": IMAGE,
@@ -59,6 +68,9 @@ def image_inputs(family, ids):
     if family == "qwen2_vl":
         grid = torch.tensor([[1, 4, 4]])
         return {"pixel_values": torch.randn(16, 24), "image_grid_thw": grid, "mm_token_type_ids": marks}
+    if family == "gemma4":  # it embeds a placeholder without an image as padding
+        positions = torch.cartesian_prod(torch.arange(4), torch.arange(4))[None]
+        return {"pixel_values": torch.rand(1, 16, 12), "image_position_ids": positions, "mm_token_type_ids": marks}
     if family == "mllama":
         return {
             "pixel_values": torch.randn(1, 1, 4, 3, 8, 8),
@@ -202,7 +214,11 @@ def test_marks_that_are_padded_on_another_side_than_the_ids(family):
 
 @pytest.mark.parametrize(
     ("family", "told_by"),
-    [("llava", "actions"), *((f, by) for f in ("gemma3", "qwen2_vl") for by in ("actions", "marks"))],
+    [
+        ("llava", "actions"),
+        ("gemma4", "actions"),
+        *((f, by) for f in ("gemma3", "qwen2_vl") for by in ("actions", "marks")),
+    ],
 )
 def test_a_placeholder_that_the_policy_sampled_is_text(family, told_by):
     model = tiny_vlm(family)
@@ -233,3 +249,19 @@ def test_a_row_that_starts_with_its_image_is_padded_with_text():
     got = scores(Actor(model), sequences, (sequences > 0).long(), pixel_values=pixels)[0, 1, 4]
     want = model(input_ids=sequences[1:, :6], pixel_values=pixels[1:]).logits[0, 4].log_softmax(0)[10]
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+
+
+def test_a_placeholder_that_a_model_embeds_by_other_means_is_refused_beside_images():
+    model = tiny_vlm("llava")
+    sequences, mask, inputs, _ = batch_with_images("llava", model, sampled=True)
+    actions = (mask.flip(1).cumsum(1).flip(1) <= 4)[:, 1:] & mask[:, 1:].bool()
+
+    def shift(module, args, kwargs, out):  # as Gemma 3n, which has a second table for these ids
+        out.last_hidden_state = out.last_hidden_state + (kwargs["input_ids"] == IMAGE)[..., None]
+
+    model.model.register_forward_hook(shift, with_kwargs=True)
+    actor = Actor(model)
+    with pytest.raises(ValueError, match=r"placeholder 140.*mark the token as padding"):
+        actor(sequences, actions, mask, **inputs)
+    mask[:, 1:][actions & (sequences[:, 1:] == IMAGE)] = 0
+    assert actor(sequences, actions, mask, **inputs)[actions & mask[:, 1:].bool()].all()

@@ -59,8 +59,8 @@ def _forward(
     ring: str | None,
 ) -> tuple[Tensor, Tensor]:
     varlen = decode_segments(segments, host_segments, q.device)
-    if not q.shape[0] == k.shape[0] == (tokens := varlen.host_cu_seqlens[len(varlen.host_cu_seqlens) // 2 - 1]):
-        raise ValueError(f"Attention got {len(q)} queries and {len(k)} keys for {tokens} tokens; turn packing off.")
+    if not q.shape[0] == k.shape[0] == varlen.tokens:
+        raise ValueError(f"Attention got {len(q)} queries and {len(k)} keys for {varlen.tokens} tokens; do not pack.")
     options = Options(scale, _effective(window, varlen), softcap, dropout)
     backend, settings = backends.choose(implementation, q, varlen, options), (varlen, options, _number(seed))
     q, k, v = _with_unit_stride(q, k, v)
@@ -125,11 +125,24 @@ def _fake_backward(grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor,
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the dispatcher would only call the kernel: no tracer, checkpoint policy or subclass wants to see it."""
+    return type(tensor) is Tensor and not tensor.is_meta and not torch._C._len_torch_dispatch_stack()
+
+
+def _below_autograd(*args: Any) -> tuple[Tensor, Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return (_forward if _is_plain(args[0]) else _ATTENTION)(*args)
+
+
+def _with_autograd(*args: Any) -> tuple[Tensor, Tensor]:
+    return _Autograd.apply(*args) if torch.is_grad_enabled() else _below_autograd(*args)
+
+
 class _Autograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            out, lse = _ATTENTION(*args)
+        out, lse = _below_autograd(*args)
         # The seed and the segments are no activations, so checkpointing and offloading need not handle them.
         q, k, v, sinks, *ctx.settings = args
         ctx.save_for_backward(sinks, out, lse, q, k, v)
@@ -146,12 +159,13 @@ class _Autograd(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             share = (sinks.float()[:, None] - lse).exp()
             grad_sinks = -(share.T * (grad.float() * out).sum(-1)).sum(0).to(sinks.dtype)
-        return *_ATTENTION_BACKWARD(grad, out, lse, *inputs, *ctx.settings), grad_sinks, *(None,) * 9
+        backward = _backward if _is_plain(out) else _ATTENTION_BACKWARD
+        return *backward(grad, out, lse, *inputs, *ctx.settings), grad_sinks, *(None,) * 9
 
 
 def _define(name: str, function: Any, fake: Any) -> Any:
     _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(name, torch.compiler.disable(function), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"openrlhf_actor::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.openrlhf_actor, name).default
 
@@ -160,4 +174,4 @@ def _define(name: str, function: Any, fake: Any) -> Any:
 _LIBRARY = torch.library.Library("openrlhf_actor", "FRAGMENT")
 _ATTENTION = _define("attention", _forward, _fake_forward)
 _ATTENTION_BACKWARD = _define("attention_backward", _backward, _fake_backward)
-_LIBRARY.impl("attention", torch.compiler.disable(_Autograd.apply), "Autograd")
+_LIBRARY.impl("attention", _with_autograd, "Autograd")

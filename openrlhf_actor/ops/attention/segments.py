@@ -31,6 +31,7 @@ class Varlen(NamedTuple):
     kv_indices: Tensor  # (K,) the token of each key; empty when each segment's keys are its own tokens
     kv_order: Tensor  # the inverse: token t is at kv_indices[kv_order[kv_offsets[t] : kv_offsets[t + 1]]]
     kv_offsets: Tensor
+    tokens: int  # N
     max_seqlen_q: int
     max_seqlen_k: int
     pairs: int  # of a query and a key that it sees, without a window
@@ -62,10 +63,13 @@ def encode_segments(
 
 
 def decode_segments(on_device: Tensor, on_host: Tensor, device: torch.device) -> Varlen:
-    """Views the result of `encode_segments` by field. A layer on another `device` gets a copy."""
-    numbers = on_host.numpy()
-    indexed, offsets, max_seqlen_q, max_seqlen_k, pairs = numbers[:_HEADER].tolist()
-    bounds = (len(numbers) - _HEADER) // 2
-    on_device = on_device if on_device.device == device else on_device.to(device)
-    cu_q, cu_k, kv_indices, order, starts = on_device.split_with_sizes([bounds, bounds, indexed, indexed, offsets])
-    return Varlen(cu_q, cu_k, kv_indices, order, starts, max_seqlen_q, max_seqlen_k, pairs, numbers[_HEADER:])
+    """Views the result of `encode_segments` by field, once for all layers. Another `device` gets a copy."""
+    decoded = vars(on_host).setdefault("decoded", {})
+    if device not in decoded:
+        numbers = on_host.numpy().copy()  # a view would keep its owner alive
+        indexed, offsets, max_seqlen_q, max_seqlen_k, pairs = numbers[:_HEADER].tolist()
+        bounds = (len(numbers) - _HEADER) // 2
+        cu_q, cu_k, indices, order, starts = on_device.to(device).split([bounds, bounds, indexed, indexed, offsets])
+        sizes = int(numbers[_HEADER + bounds - 1]), max_seqlen_q, max_seqlen_k, pairs
+        decoded[device] = Varlen(cu_q, cu_k, indices, order, starts, *sizes, numbers[_HEADER:])
+    return decoded[device]
