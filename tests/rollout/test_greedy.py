@@ -98,7 +98,7 @@ def test_training_mode_adds_no_noise_keeps_the_cache_and_comes_back(device):
     with mock.patch.object(model.transformer, "forward", side_effect=MemoryError), pytest.raises(MemoryError):
         actor.generate(*ragged_prompts(device), max_new_tokens=2)
     assert state() == before
-    assert "forward" not in vars(model.lm_head)
+    assert model.lm_head.bfloat16()(model.lm_head.weight).dtype == torch.bfloat16  # no longer widened
 
 
 def test_router_logits_left_on_and_a_compiled_wrapper():
