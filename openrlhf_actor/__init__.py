@@ -4,5 +4,15 @@ from .actor import Actor
 from .microbatch import split_batch
 from .ops import LogProbs, linear_logprobs, logprobs_from_logits
 from .rollout import Rollout
+from .value_models import Critic, RewardModel
 
-__all__ = ["Actor", "LogProbs", "Rollout", "linear_logprobs", "logprobs_from_logits", "split_batch"]
+__all__ = [
+    "Actor",
+    "Critic",
+    "LogProbs",
+    "RewardModel",
+    "Rollout",
+    "linear_logprobs",
+    "logprobs_from_logits",
+    "split_batch",
+]

@@ -6,22 +6,20 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 
 from . import scoring, weights
 from .checks import check_count, check_flag, check_temperature
+from .facade import Facade
 from .hf.structure import has_vision
-from .hf.unwrap import base_model, unwrapped
-from .layers import checkpointing
-from .loading import LoadOptions, load
+from .hf.unwrap import base_model
+from .loading import LoadOptions
 from .ops import DEFAULT_SAVED_BYTES
-from .prepare import Preparation
 from .rollout import Request, Rollout, Sampler
 from .scoring.outputs import ActorOutput
 
 
-class Actor(nn.Module):
+class Actor(Facade):
     """A causal language model that returns the log-probabilities of given tokens.
 
     All parameters live in `model`, which a trainer may replace with a DeepSpeed, FSDP, DDP or compiled wrapper.
@@ -75,13 +73,8 @@ class Actor(nn.Module):
         trust_remote_code: bool = False,
         model_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__()
-        self.temperature = check_temperature("temperature", temperature)
-        self.max_saved_bytes = check_count("max_saved_bytes", max_saved_bytes)
-        self.packing_samples = check_flag("packing_samples", packing_samples)
-        self.share_prefixes = None if share_prefixes is None else check_flag("share_prefixes", share_prefixes)
-        if share_prefixes and not packing_samples:
-            raise ValueError("share_prefixes=True shares tokens of a packed batch; pass packing_samples=True as well.")
+        temperature = check_temperature("temperature", temperature)
+        max_saved_bytes = check_count("max_saved_bytes", max_saved_bytes)
         options = LoadOptions(
             use_flash_attention_2=use_flash_attention_2,
             bf16=bf16,
@@ -92,7 +85,7 @@ class Actor(nn.Module):
             target_modules=target_modules,
             ds_config=ds_config,
             device_map=device_map,
-            packing_samples=self.packing_samples,
+            packing_samples=check_flag("packing_samples", packing_samples),
             use_liger_kernel=use_liger_kernel,
             attn_implementation=attn_implementation,
             param_dtype=param_dtype,
@@ -101,12 +94,10 @@ class Actor(nn.Module):
             trust_remote_code=trust_remote_code,
             model_kwargs=model_kwargs,
         )
-        self.model, changes = load(pretrain_or_model, options)
-        self.training = unwrapped(self.model).training
+        super().__init__(pretrain_or_model, options, share_prefixes)
+        self.temperature, self.max_saved_bytes = temperature, max_saved_bytes
         self._reference = weights.Reference(self.model)
         self.is_vlm = has_vision(base_model(self.model).config)
-        self._attention = options.attention
-        self._preparation = Preparation(changes)
         self._sampler = Sampler(self._preparation)
 
     def forward(
@@ -231,25 +222,6 @@ class Actor(nn.Module):
         some routers. `dtype` applies to them all.
         """
         return weights.inference_weights(self.model, dtype)
-
-    def gradient_checkpointing_enable(
-        self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, *, keep_layers: int = 0
-    ) -> None:
-        """Recomputes each layer in backward, but for the last `keep_layers`. Not reentrant unless told so.
-
-        It applies whenever gradients are recorded, in evaluation mode too.
-        """
-        with self._preparation.reporting():
-            checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers)
-
-    def gradient_checkpointing_disable(self) -> None:
-        """Keeps every layer's activations for backward."""
-        checkpointing.disable(base_model(self.model))
-
-    def print_trainable_parameters(self) -> None:
-        """Prints how many parameters are trained, and how many there are."""
-        trainable, total = PeftModel.get_nb_trainable_parameters(unwrapped(self.model))
-        print(f"trainable params: {trainable:,} || all params: {total:,} || trainable%: {100 * trainable / total:.4f}")
 
 
 def _why_output_is_needed(log_probs: bool, entropy: bool, logits: bool) -> str | None:

@@ -3,14 +3,14 @@
 import re
 from typing import Any
 
-from .structure import has_vision, model_name
+from .structure import has_vision, model_name, output_layer
 
 
 def encoder_pattern(model: Any) -> str:
     """Matches the name of every module and parameter outside the language model and its head."""
     if not has_vision(model.config):
         raise ValueError(f"freeze_visual_encoder=True, but {model_name(model)} has no visual encoder; leave it out.")
-    language = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+    language = model.get_decoder(), model.get_input_embeddings(), output_layer(model)
     if language[0] is model or language[0] is model.base_model:
         raise ValueError(
             f"freeze_visual_encoder=True cannot tell {model_name(model)}'s encoder from its language model; "

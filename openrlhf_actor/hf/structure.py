@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig
 
 from .unwrap import base_model
+from .value_head import WithValueHead
 
 _NOISE = re.compile(r"(?!summary|classifier).*(dropout|pdrop|layerdrop|jitter|drop_prob|drop_path)")
 _EXPERTS = re.compile("expert|router|moe")
@@ -35,7 +36,13 @@ def expert_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def output_layer(model: nn.Module) -> nn.Module | None:
-    return base_model(model).get_output_embeddings()
+    """The layer that gives the logits, or a value model's head."""
+    base: Any = base_model(model)
+    return getattr(base, base.value_head_prefix) if isinstance(base, WithValueHead) else base.get_output_embeddings()
+
+
+def is_value_model(model: nn.Module) -> bool:
+    return isinstance(base_model(model), WithValueHead)
 
 
 def has_vision(config: Any) -> bool:

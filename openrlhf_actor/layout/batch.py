@@ -36,6 +36,11 @@ class Batch:
     share_keys: Indices | None = None
     # Like `scored`. Equal where the head gets the same inputs beside the label. None: it gets no others.
     head_keys: Indices | None = None
+    lag: int = 1  # a scored token's result is read this many tokens before it
+
+    def at_last_tokens(self) -> "Batch":
+        """Returns the batch with one result for each sample, which is read at its last token itself."""
+        return replace(self, scored=self.bounds[1:] - 1, lag=0)
 
     def distinguished_by(self, values: Indices) -> "Batch":
         """Returns the batch with `values` (T, ...) mixed into its share keys: tokens that differ there stay apart."""
@@ -49,9 +54,10 @@ class Batch:
 
     @property
     def columns(self) -> Indices:
-        """Where each scored token's result goes, flat in (B, S - 1)."""
+        """Where each scored token's result goes, flat in (B, S - lag)."""
         columns = self.batch_index[self.scored]
-        columns -= columns // self.shape[1] + 1
+        if self.lag:
+            columns -= columns // self.shape[1] + 1
         return columns
 
     @property

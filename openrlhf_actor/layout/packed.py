@@ -101,7 +101,7 @@ def _rows(
     A token is scored by the rank that computes the token before it.
     """
     tokens, copy_of = _distinct_scored(batch, prefixes, packed_index)
-    rows, labels = packed_index[tokens - 1], batch.tokens[tokens]
+    rows, labels = packed_index[tokens - batch.lag], batch.tokens[tokens]
     results, row_capacity = np.arange(len(rows)), max(1, len(rows))
     if ranks > 1:
         owner = (rows // capacity).astype(np.int16 if ranks < 1 << 15 else np.int64)  # for radix sort

@@ -22,7 +22,7 @@ def pad(batch: Batch, min_width: int = 1) -> Layout:
     input_ids.reshape(-1)[packed_index], multiplicity.reshape(-1)[packed_index] = batch.tokens, 1
     multiplicity[0, 0] = 1  # a batch of padding still needs one key to attend to
     bounds = np.arange(shape[0] + 1) * shape[1]
-    rows, labels = packed_index[batch.scored - 1], batch.tokens[batch.scored]
+    rows, labels = packed_index[batch.scored - batch.lag], batch.tokens[batch.scored]
     if not len(rows):
         rows = labels = np.zeros(1, np.int64)
     return Layout(

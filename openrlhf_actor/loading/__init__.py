@@ -1,6 +1,6 @@
 """From the constructor's options to a model."""
 
 from .load import load
-from .options import LoadOptions
+from .options import HeadOptions, LoadOptions
 
-__all__ = ["LoadOptions", "load"]
+__all__ = ["HeadOptions", "LoadOptions", "load"]

@@ -6,12 +6,15 @@ from typing import Any
 from peft import LoraConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
 from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper
 
 from ..distributed.sharding import gathered
 from ..hf.clone import meta_copy
+from ..hf.structure import is_value_model, output_layer
 from .checkpoint import SavedAdapter
 from .new_adapter import add_new
 from .options import LoadOptions
+from .value_head import train_with_adapter
 
 
 def add_saved(model: Any, adapter: SavedAdapter) -> Any:
@@ -20,6 +23,8 @@ def add_saved(model: Any, adapter: SavedAdapter) -> Any:
     config.inference_mode, config.base_model_name_or_path = False, None
     if all(parameter.is_meta for parameter in model.parameters()):  # PiSSA and its like would read the weights
         config.init_lora_weights = True
+    if is_value_model(model):
+        train_with_adapter(config, model.value_head_prefix, adapter)
     return get_peft_model(model, config)
 
 
@@ -47,6 +52,9 @@ def check_same(model: Any, adapter: SavedAdapter, options: LoadOptions) -> None:
 
 def fill(model: Any, adapter: SavedAdapter) -> None:
     weights = load_peft_weights(adapter.name, device="cpu", **adapter.keywords)
+    head: Any = output_layer(model)
+    if is_value_model(model) and isinstance(head, ModulesToSaveWrapper):  # peft wants it, and the file may not have it
+        weights.setdefault(f"base_model.model.{model.value_head_prefix}.weight", head.weight.detach().clone())
     # An adapter may carry embeddings or biases of the base model, which ZeRO-3 has partitioned by now.
     carried = [parameter for name, parameter in model.named_parameters(remove_duplicate=False) if name in weights]
     with gathered(carried, write=True):

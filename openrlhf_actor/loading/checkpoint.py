@@ -26,7 +26,7 @@ from ..hf import origin
 from ..hf.clone import without_weights
 from ..hf.stored import BASE_CONFIG, BASE_FOLDER, HUB_KEYWORDS, StoredWeights, weight_files
 from ..hf.structure import has_vision
-from .options import LoadOptions
+from .options import HeadOptions, LoadOptions
 from .partitioned import whole_shapes
 
 # With these, from_pretrained reads other weights than the model's name and revision alone would give.
@@ -52,9 +52,20 @@ class Checkpoint:
     keywords: dict[str, Any]  # for from_pretrained
     config: Any
     adapter: SavedAdapter | None
+    value_class: Any = None  # builds the model, if that is a value model
+
+    def replaced_weights(self, head: HeadOptions | None) -> set[str]:
+        """Names the weights that the base model may lack: a value head that is drawn anew, or is in the adapter."""
+        if head is None:
+            return set()
+        prefix, carried = self.config.value_head_prefix, self.adapter.shapes if self.adapter else {}
+        weight = f"{prefix}.weight"
+        return {weight} if head.init or weight in carried or f"{prefix}.base_layer.weight" in carried else set()
 
     @property
     def auto_class(self) -> Any:
+        if self.value_class is not None:
+            return self.value_class
         remote = "AutoModelForImageTextToText" in getattr(self.config, "auto_map", {})
         sees = has_vision(self.config) and (remote or type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
         return AutoModelForImageTextToText if sees and not self._adapts_text_class else AutoModelForCausalLM
@@ -78,7 +89,7 @@ def describe(name: str, options: LoadOptions) -> Checkpoint:
         name = adapter.config.base_model_name_or_path
         keywords = {key: value for key, value in keywords.items() if key not in ("revision", "subfolder")}
         keywords |= {"revision": adapter.config.revision} if adapter.config.revision else {}
-        if os.path.basename(name) == BASE_FOLDER and (path := _beside(adapter, f"{BASE_FOLDER}/config.json")):
+        if os.path.basename(name) == BASE_FOLDER and (path := beside(adapter, f"{BASE_FOLDER}/config.json")):
             name = os.path.dirname(path) if os.path.isdir(adapter.name) else _download_base(adapter)
     if os.path.isdir(name):  # an adapter records this path, and may be loaded from another directory
         name = os.path.abspath(name)
@@ -90,10 +101,10 @@ def describe(name: str, options: LoadOptions) -> Checkpoint:
         overrides = {key: value for key, value in keywords.items() if key not in ("config", "quantization_config")}
         config = AutoConfig.from_pretrained(config, trust_remote_code=bool(options.trust_remote_code), **overrides)
         if "config" in keywords:
-            keywords = _with_config(keywords, config)
-        elif adapter is not None and (path := _beside(adapter, BASE_CONFIG)):
+            keywords = with_config(keywords, config)
+        elif adapter is not None and (path := beside(adapter, BASE_CONFIG)):
             config = _edited_config(path, config, overrides)
-            keywords = _with_config(keywords, config)
+            keywords = with_config(keywords, config)
     return Checkpoint(name, keywords, config, adapter)
 
 
@@ -106,7 +117,7 @@ def _edited_config(path: str, stored: Any, overrides: dict[str, Any]) -> Any:
     return config
 
 
-def _with_config(keywords: dict[str, Any], config: Any) -> dict[str, Any]:
+def with_config(keywords: dict[str, Any], config: Any) -> dict[str, Any]:
     """Returns `keywords` with `config` in place of the overrides that it holds, which the model would be handed."""
     own = "dtype", "quantization_config"
     return {key: value for key, value in keywords.items() if key in own or not hasattr(config, key)} | {
@@ -114,7 +125,7 @@ def _with_config(keywords: dict[str, Any], config: Any) -> dict[str, Any]:
     }
 
 
-def _beside(adapter: SavedAdapter, file: str) -> str | None:
+def beside(adapter: SavedAdapter, file: str) -> str | None:
     """Returns the path of a file in the adapter's folder, if it has one of that name."""
     return cached_file(
         adapter.name,
@@ -128,7 +139,7 @@ def _beside(adapter: SavedAdapter, file: str) -> str | None:
 def _download_base(adapter: SavedAdapter) -> str:
     """Returns the local folder of the base model that was uploaded with an adapter."""
     subfolder = os.path.join(adapter.keywords.get("subfolder") or "", BASE_FOLDER)
-    _beside(adapter, f"{BASE_FOLDER}/generation_config.json")
+    beside(adapter, f"{BASE_FOLDER}/generation_config.json")
     if not (files := weight_files(adapter.name, {**adapter.keywords, "subfolder": subfolder})):
         raise FileNotFoundError(f"The adapter {adapter.name!r} lacks the weights in {subfolder}; upload it whole.")
     return os.path.dirname(files[0])
@@ -192,10 +203,11 @@ def read(checkpoint: Checkpoint, options: LoadOptions, attention: str | None, em
         if (options.zero_stage == 3 or checkpoint.adapter) and _has_own_head(checkpoint, empty):
             config = copy.deepcopy(checkpoint.config)
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-            keywords = _with_config(keywords, config)
+            keywords = with_config(keywords, config)
         model, report = checkpoint.auto_class.from_pretrained(checkpoint.name, **keywords)
         resized = _fit_vocabulary(model, checkpoint.adapter)
-    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+    missing = set(report["missing_keys"]) - checkpoint.replaced_weights(options.value_head)
+    if absent := sorted({*missing, *(key for key, *_ in report["mismatched_keys"])}):
         raise ValueError(
             f"{checkpoint.name!r} lacks {len(absent)} of {type(model).__name__}'s weights, or holds them in another "
             f"shape, such as {absent[:4]}. They would be random; pass a whole checkpoint of a causal language model."

@@ -11,9 +11,11 @@ from torch import nn
 
 from ..distributed import zero3
 from ..distributed.sharding import is_partitioned, under_fsdp
+from ..hf.structure import is_value_model, model_name
 from ..hf.unwrap import base_model, unwrapped
 from ..layers import attention, liger
 from ..layers.lora import LEAVE_THE_BASE_ALONE
+from . import value_head
 from .checkpoint import Checkpoint
 from .options import LoadOptions
 
@@ -76,7 +78,8 @@ def when_loading(options: LoadOptions) -> Iterator[Exception]:
 
 
 def with_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[Exception]:
-    yield from _not_a_language_model(checkpoint)
+    head = options.value_head
+    yield from _not_a_language_model(checkpoint) if head is None else value_head.conflicts(checkpoint, head)
     if options.zero_stage != 3:
         return
     stored = getattr(checkpoint.config, "quantization_config", None)
@@ -111,6 +114,16 @@ def _not_a_language_model(checkpoint: Checkpoint) -> Iterator[Exception]:
 
 
 def when_built(model: nn.Module, options: LoadOptions) -> Iterator[Exception]:
+    wrapped = unwrapped(model) is not model or under_fsdp(model)
+    if options.value_head is None and is_value_model(model):
+        yield ValueError(f"pretrain_or_model is a value model, {model_name(model)}; pass it to Critic or RewardModel.")
+    elif options.value_head is not None and not is_value_model(model):
+        yield ValueError(
+            f"pretrain_or_model is a built {model_name(model)}, and a value head is added while weights load; "
+            "pass its name or folder, or the model of a Critic or RewardModel."
+        )
+    elif options.value_head is not None and options.value_head.init and wrapped:
+        yield ValueError("init_value_head=True would change a weight that a wrapper holds; wrap the model afterwards.")
     loading_only = {
         "load_in_4bit=True": options.load_in_4bit and not getattr(base_model(model), "is_loaded_in_4bit", False),
         f"device_map={options.device_map!r}": options.device_map is not None,
@@ -126,7 +139,7 @@ def when_built(model: nn.Module, options: LoadOptions) -> Iterator[Exception]:
             )
     if options.lora_rank and (isinstance(unwrapped(model), PeftModel) or hasattr(base_model(model), "peft_config")):
         yield ValueError(f"lora_rank={options.lora_rank} adds an adapter to a model that has one; pass lora_rank=0.")
-    elif (options.lora_rank or options.freeze_visual_encoder) and (unwrapped(model) is not model or under_fsdp(model)):
+    elif (options.lora_rank or options.freeze_visual_encoder) and wrapped:
         option = f"lora_rank={options.lora_rank}" if options.lora_rank else "freeze_visual_encoder=True"
         yield ValueError(
             f"{option} changes which parameters train, and this model is already wrapped; "

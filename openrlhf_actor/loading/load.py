@@ -10,7 +10,7 @@ from torch import nn
 from ..hf.clone import meta_copy
 from ..hf.unwrap import base_model
 from ..layers import attention
-from . import adapter, checkpoint, conflicts
+from . import adapter, checkpoint, conflicts, value_head
 from .options import LoadOptions
 from .steps import STEPS, Build
 
@@ -28,6 +28,8 @@ def load(source: str | os.PathLike[str] | nn.Module, options: LoadOptions) -> tu
     changes = [f"Layers: {change}." for step in STEPS if (change := step(build))]
     if build.adapter is not None:
         adapter.fill(build.model, build.adapter)
+    if options.value_head is not None and options.value_head.init:
+        value_head.initialize(build.model)
     return build.model, changes
 
 
@@ -45,6 +47,8 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
     reasons.errors += conflicts.when_loading(options)
     try:
         found = checkpoint.describe(os.fspath(source), options)
+        if options.value_head is not None:
+            found = value_head.describe(found, options, options.value_head)
         empty = checkpoint.skeleton(found, options)
     except (OSError, ValueError) as error:
         reasons.errors.append(error)

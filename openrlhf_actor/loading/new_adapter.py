@@ -9,9 +9,10 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 
 from ..hf.encoder import encoder_pattern
-from ..hf.structure import adapter_layers, model_name
+from ..hf.structure import adapter_layers, is_value_model, model_name
 from .options import LoadOptions
 from .targets import ALL_LINEAR, Request, Targets, is_linear, resolve
+from .value_head import train_with_adapter
 
 
 def add_new(model: Any, options: LoadOptions) -> Any:
@@ -23,6 +24,8 @@ def add_new(model: Any, options: LoadOptions) -> Any:
     except re.error as error:
         raise ValueError(f"{problem}: it is no regular expression ({error}); pass a list of names.") from error
     config, fix = _config(model, options, targets, frozen), _fix(model, targets)
+    if is_value_model(model):
+        train_with_adapter(config, model.value_head_prefix)
     try:
         adapted = get_peft_model(model, config, revision=(options.model_kwargs or {}).get("revision"))
     except ValueError as error:

@@ -14,6 +14,7 @@ _FLAGS = (
     "use_flash_attention_2",
     "bf16",
     "load_in_4bit",
+    "packing_samples",
     "use_liger_kernel",
     "freeze_visual_encoder",
     "trust_remote_code",
@@ -31,24 +32,38 @@ _RESERVED = {
 
 
 @dataclass(frozen=True)
+class HeadOptions:
+    """A value model's `value_head_prefix` and `init_value_head`."""
+
+    prefix: str
+    init: bool
+
+    def __post_init__(self) -> None:
+        check_flag("init_value_head", self.init)
+        if not isinstance(self.prefix, str) or not self.prefix.isidentifier():
+            raise ValueError(f'value_head_prefix={self.prefix!r} is not a name for a layer; pass one such as "score".')
+
+
+@dataclass(frozen=True)
 class LoadOptions:
-    use_flash_attention_2: bool
-    bf16: bool
-    load_in_4bit: bool
-    lora_rank: int
-    lora_alpha: float
-    lora_dropout: float
-    target_modules: str | list[str] | None
-    ds_config: dict[str, Any] | None
-    device_map: Any
-    packing_samples: bool
-    use_liger_kernel: bool
-    attn_implementation: str | None
-    param_dtype: str | None
-    experts_implementation: str | None
-    freeze_visual_encoder: bool
-    trust_remote_code: bool
-    model_kwargs: dict[str, Any] | None
+    use_flash_attention_2: bool = False
+    bf16: bool = True
+    load_in_4bit: bool = False
+    lora_rank: int = 0
+    lora_alpha: float = 16
+    lora_dropout: float = 0
+    target_modules: str | list[str] | None = None
+    ds_config: dict[str, Any] | None = None
+    device_map: Any = None
+    packing_samples: bool = False
+    use_liger_kernel: bool = False
+    attn_implementation: str | None = None
+    param_dtype: str | None = None
+    experts_implementation: str | None = None
+    freeze_visual_encoder: bool = False
+    trust_remote_code: bool = False
+    model_kwargs: dict[str, Any] | None = None
+    value_head: HeadOptions | None = None  # None: a language model
 
     def __post_init__(self) -> None:
         if isinstance(name := self.use_flash_attention_2, str):

@@ -8,6 +8,7 @@ from ..hf.encoder import freeze_encoder
 from ..hf.structure import adapter_layers, decoder_layers
 from ..hf.unwrap import base_model
 from ..layers import attention, checkpointing, liger, lm_head, lora, moe
+from . import value_head
 from .adapter import add_saved
 from .checkpoint import SavedAdapter
 from .new_adapter import add_dropout, add_new
@@ -52,6 +53,8 @@ def _adapter(build: Build) -> str | None:
     elif build.options.lora_rank:
         build.model = add_new(base, build.options).train(training)
         lora.note_origin(build.model, "new")
+    if build.options.value_head is not None and (build.adapter is not None or build.options.lora_rank):
+        value_head.widen(build.model)
     return f"{count} have an adapter" if (count := len(adapter_layers(base))) else None
 
 

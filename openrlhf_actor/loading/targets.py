@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Conv1D
 
 from ..hf.clone import meta_copy
-from ..hf.structure import expert_blocks
+from ..hf.structure import expert_blocks, output_layer
 
 ALL_LINEAR = "all-linear"
 # peft refuses these layers of these models, whose fused kernels read the weight and never call the layer.
@@ -40,7 +40,7 @@ def resolve(model: Any, request: Request, frozen: str | None) -> Targets:
     experts = {name: p for name, p in fused_experts(model).items() if not _matches(frozen, name)}
 
     if request == ALL_LINEAR:
-        head = model.get_output_embeddings()
+        head = output_layer(model)
         matched = [name for name, module in modules.items() if is_linear(module) and module is not head]
         chosen = list(experts)
         mentioned = chosen + [name for name in modules if name.endswith(".experts")]  # they may be stored otherwise

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..distributed.sharding import is_tensor_parallel, needs_wrapper
 from ..hf import structure
 from ..hf.hooks import user_hooks
-from ..hf.structure import configs, model_name, output_layer, text_config
+from ..hf.structure import configs, is_value_model, model_name, output_layer, text_config
 from ..hf.unwrap import base_model, callable_alone, evaluating, outermost, path_to, unwrapped
 from ..layers import attention
 from ..layers.metadata import AttentionMetadata, CannotPack
@@ -41,15 +41,16 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
     def run(input_ids: Tensor, **kwargs: Any) -> Any:
         return runner(input_ids=input_ids, use_cache=False, return_dict=True, **kwargs)
 
-    with _undisturbed(model, device):
+    with _undisturbed(model, device), _comparable(model) as states_of:
         output = run(ids, **({"output_router_logits": True} if structure.has_router(model) else {}))
         logits = output.get("logits")
         if logits is None or logits.shape[:-1] != ids.shape:
             raise ValueError(
                 f"{model_name(model)} gives no row of logits for each token; pass a causal language model."
             )
+        states, labels = states_of(output), None if is_value_model(model) else logits.shape[-1]
         vocabulary = getattr(text_config(base_model(model)), "vocab_size", 0)
-        if logits.shape[-1] < vocabulary and is_tensor_parallel(model):
+        if labels is not None and labels < vocabulary and is_tensor_parallel(model):
             raise ValueError(
                 f"Tensor parallelism leaves this rank {logits.shape[-1]} of {model_name(model)}'s {vocabulary} logits; "
                 "untie its head from its embedding, or use ZeRO-3."
@@ -58,10 +59,11 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
             raise TypeError(f"{model_name(model)} computes in float64; cast it to float32, bfloat16 or float16.")
         tolerance = 0.1 if is_coarse(model, logits, device) else 2e-4
         if segmented:
-            _check_packing(run, configs(model), ids, logits, tolerance)
-        if _differ(logits[0, : _TOKENS // 2], logits[1, : _TOKENS // 2], tolerance):
+            _check_packing(lambda ids, **kwargs: states_of(run(ids, **kwargs)), configs(model), ids, states, tolerance)
+        if _differ(states[0, : _TOKENS // 2], states[1, : _TOKENS // 2], tolerance):
+            results = "values of the tokens so far" if labels is None else "log-probabilities"
             raise ValueError(
-                f"{model_name(model)} lets a token see later ones, so its outputs are not log-probabilities; "
+                f"{model_name(model)} lets a token see later ones, so its outputs are not {results}; "
                 "pass a causal model (for an encoder, set is_decoder=True in its config)."
             )
         aux_loss, layer = output.get("aux_loss"), output_layer(model)
@@ -75,7 +77,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
             configs=configs(model),
             fingerprint=fingerprint(model, configs(model)),
             rope=Rope.of(model),
-            limits=Limits(inputs, logits.shape[-1], structure.position_limit(model)),
+            limits=Limits(inputs, labels, structure.position_limit(model)),
             dropout_settings=structure.dropout_settings(bare),
             logit_transform=transform,
             head_modules=head_modules,
@@ -117,9 +119,23 @@ def _undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _comparable(model: nn.Module) -> Iterator[Callable[[Any], Tensor]]:
+    """Yields a function from the latest run's output to what the checks compare, in fp32, (B, T, width).
+
+    That is the log-probabilities or, since a softmax makes the same of every single value, a value head's input.
+    """
+    if not is_value_model(model):
+        yield lambda output: output["logits"].float().log_softmax(-1).clamp(min=-1e4)
+        return
+    head: Any = output_layer(model)
+    inputs: list[Tensor] = []
+    with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+        yield lambda output: inputs[-1].float()
+
+
 def _differ(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    """Whether two (T, V) logits disagree. Rounding flips a few tokens; a fault shows in most."""
-    a, b = (t.float().log_softmax(-1).clamp(min=-1e4) for t in (a, b))
+    """Whether two (T, width) states disagree. Rounding flips a few tokens; a fault shows in most."""
     return bool((a - b).norm(dim=-1).quantile(0.6) > tolerance * (a - a.mean(0)).norm(dim=-1).median() + 1e-5)
 
 
@@ -137,20 +153,20 @@ class _Tokenwise(AttentionMetadata):
         return v * (1 + torch.tanh((q + k).float().sum(-1, keepdim=True) * options.scale) / 2).to(v.dtype)
 
 
-def _check_packing(run: Callable[..., Any], configs: list[Any], ids: Tensor, logits: Tensor, tolerance: float) -> None:
+def _check_packing(run: Callable[..., Any], configs: list[Any], ids: Tensor, states: Tensor, tolerance: float) -> None:
     """Raises unless the model, apart from attention, treats each token by its id and its position id alone."""
     positions, tokenwise = torch.arange(_TOKENS, device=ids.device), _Tokenwise(2 * _TOKENS)
     there_and_back = torch.cat([positions, positions.flip(0)])[None]
     try:
-        counted = run(ids, position_ids=positions.expand_as(ids).contiguous())["logits"]
+        counted = run(ids, position_ids=positions.expand_as(ids).contiguous())
         with attention.packed_masks(configs, tokenwise):
             mask = torch.ones_like(there_and_back)
-            packed = run(ids[0, there_and_back], position_ids=there_and_back, attention_mask=mask)["logits"][0]
+            packed = run(ids[0, there_and_back], position_ids=there_and_back, attention_mask=mask)[0]
     except (AttributeError, IndexError, TypeError) as error:
         raise CannotPack(f"it fails on position ids or on a packed mask ({error})") from error
     if not tokenwise.calls:
         raise CannotPack("it never calls transformers' attention interface")
-    if _differ(logits[0], counted[0], tolerance):
+    if _differ(states[0], counted[0], tolerance):
         raise CannotPack("its position ids do not count from 0")
     if _differ(packed[:_TOKENS], packed[_TOKENS:].flip(0), tolerance):
         raise CannotPack("it mixes tokens outside attention, or ignores position ids")

@@ -1,7 +1,7 @@
 """From a padded batch to named per-token results."""
 
 from .forward import forward
-from .readouts import LogProbReadout, Readout
+from .readouts import LogProbReadout, Readout, ValueReadout
 from .request import ForwardRequest, Inputs
 
-__all__ = ["ForwardRequest", "Inputs", "LogProbReadout", "Readout", "forward"]
+__all__ = ["ForwardRequest", "Inputs", "LogProbReadout", "Readout", "ValueReadout", "forward"]

@@ -99,6 +99,7 @@ def _agree_on_call(
             capabilities = preparation.capabilities(model, sharding, device, request.packing)
             request.check(capabilities)
             batch = read_batch(*inputs[:5], limits=capabilities.limits)
+            batch = batch.at_last_tokens() if request.last_tokens else batch
             layout, has_actions = request.lay_out(batch, capabilities), inputs.action_mask is not None
             call = _make_call(model, capabilities, request, layout, media or None, has_actions, device)
             if ring is not None:

@@ -32,13 +32,14 @@ class ActorOutput(dict[str, Tensor]):
 
 
 def restore(values: Tensor, layout: Layout, ring: Ring | None) -> Tensor:
-    """This rank's (M, ...) to the batch's (B, S - 1, ...), with 0, or -1 for integers, where nothing was scored."""
+    """This rank's (M, ...) to the batch's (B, S - lag, ...), with 0, or -1 for integers, where nothing was scored."""
     (rows, width), trailing = layout.batch.shape, values.shape[1:]
+    width -= layout.batch.lag
     if ring is not None:
         values = ring.gather(pad(values, (0, 0) * len(trailing) + (0, layout.row_capacity - len(values))))
-    blank = values.new_full((rows * (width - 1), *trailing), 0 if values.is_floating_point() else -1)
+    blank = values.new_full((rows * width, *trailing), 0 if values.is_floating_point() else -1)
     found = values[upload(layout.results, values.device)]
-    return blank.index_copy(0, upload(layout.batch.columns, values.device), found).view(rows, width - 1, *trailing)
+    return blank.index_copy(0, upload(layout.batch.columns, values.device), found).view(rows, width, *trailing)
 
 
 def restore_logits(logits: Tensor, layout: Layout, ring: Ring | None, padded: bool) -> Tensor:

@@ -1,11 +1,13 @@
 """What is read off the model for each scored token."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
-from ..checks import check_count, check_temperature
+from ..checks import check_count, check_positive, check_temperature
 from ..layers.lm_head import HeadOutputs
 from ..ops.logprobs import LogitTransform, LogProbs, linear_logprobs, logprobs_from_logits
 
@@ -54,6 +56,29 @@ class LogProbReadout:
 
     def from_logits(self, logits: Tensor, labels: Tensor) -> HeadOutputs:
         return _named(logprobs_from_logits(logits, labels, temperature=self.temperature, return_entropy=self.entropy))
+
+
+@dataclass(frozen=True)
+class ValueReadout:
+    """A value model's results: `values`, less `mean` and over `std`, and `scored`, which is 1 wherever one is read."""
+
+    mean: float = 0.0
+    std: float = 1.0
+
+    def check(self) -> None:
+        check_positive("std", self.std)
+        if not math.isfinite(self.mean):
+            raise ValueError(f"mean={self.mean!r} would make every value infinite or NaN; set a finite number.")
+
+    def from_hidden(self, layer: Any, hidden: Tensor, labels: Tensor, transform: LogitTransform) -> HeadOutputs:
+        # Only a plain layer is fused, so someone has put one in the place of the head.
+        raise TypeError("The value head is now a plain nn.Linear, which rounds values; copy its weight into the head.")
+
+    def from_logits(self, logits: Tensor, labels: Tensor) -> HeadOutputs:
+        if logits.dtype != torch.float32:
+            raise TypeError(f"The model casts its values to {logits.dtype}, which rounds them; unset output_dtype.")
+        values = (logits[:, 0] - self.mean) / self.std
+        return {"values": values, "scored": torch.ones_like(values, dtype=torch.int32)}
 
 
 def _named(results: LogProbs) -> HeadOutputs:

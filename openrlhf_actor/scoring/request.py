@@ -40,6 +40,7 @@ class ForwardRequest:
     share: bool | None = None
     attn_implementation: str | None = field(default=None, repr=False)
     ring_attn_group: Any = field(default=None, repr=False)
+    last_tokens: bool = False  # read each sample's last token, and no other, into results (B, S, ...)
     refusal: str | None = None  # what is wrong with the caller's own flags; raised on every rank, as other errors are
 
     def check(self, capabilities: Capabilities) -> None:

@@ -14,7 +14,7 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, GENERATIO
 
 from ..hf.clone import rebuilt, structural_copy, without_weights
 from ..hf.stored import BASE_CONFIG, BASE_FOLDER
-from ..hf.structure import adapter_layers, model_name
+from ..hf.structure import adapter_layers, is_value_model, model_name
 from ..hf.unwrap import base_model
 from ..layers.lora import LEAVE_THE_BASE_ALONE
 from . import config as model_config
@@ -194,6 +194,8 @@ class AdapterFolder:
             save_file(_unshared(self._tensors[name]), folder / ADAPTER_SAFE_WEIGHTS_NAME, {"format": "pt"})
             if self._base_config is not None:
                 self._base_config.to_json_file(folder / BASE_CONFIG)
+            if is_value_model(self._base):  # for the head's name, mean and std; OpenRLHF reads them here too
+                model_config.for_saving(self._base.config).to_json_file(folder / CONFIG_NAME)
 
 
 def _check_nothing_is_lost(root: Any, state: dict[str, Whole], configs: dict[str, Any]) -> None:

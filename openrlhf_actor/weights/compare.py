@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..hf.clone import rebuilt
 from ..hf.origin import checksum, origin
 from ..hf.stored import StoredWeights, stamp
+from ..hf.structure import is_value_model, output_layer
 from ..layers.lora import LEAVE_THE_BASE_ALONE
 from .config import for_saving
 from .gather import Whole
@@ -46,7 +47,7 @@ class Comparison:
         self._layers = dict(outermost_adapters(base))
         self._quantized = source.is_quantized or getattr(base, "is_quantized", False)
         self._sources: dict[str, Tensor] = {}
-        ends = self._built.get_input_embeddings(), self._built.get_output_embeddings()
+        ends = self._built.get_input_embeddings(), output_layer(self._built)
         self._end_names = {name for name, module in self._built.named_modules() if any(module is end for end in ends)}
         self._init = getattr(adapter, "init_lora_weights", True)
         if self._init not in (*LEAVE_THE_BASE_ALONE, *_REPEATABLE) and not self._quantized:
@@ -62,6 +63,10 @@ class Comparison:
         self._unseen.remove(item.name)
         if owner in self._end_names or item.name in self._ties:
             self._sources[item.name] = item.source
+        if is_value_model(self._built) and owner == self._built.value_head_prefix:  # the checkpoint may have none
+            if item.name not in self._carried:
+                self.ends[item.name] = item.tensor.cpu()
+            return
         if not self.source.files:  # only a new size shows
             if owner in self._end_names and item.tensor.shape != self._built.get_parameter_or_buffer(item.name).shape:
                 self.ends[item.name] = item.tensor.cpu()

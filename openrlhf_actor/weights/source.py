@@ -9,6 +9,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from ..hf.origin import origin
 from ..hf.stored import weight_files
+from ..hf.value_head import head_settings
 
 
 @dataclass(frozen=True)
@@ -40,4 +41,5 @@ def find(base: Any, name: str | None, revision: str | None) -> Source | None:
     kind, quantization = type(base.config), settings.get("quantization_config")
     if settings.get("model_type") != kind.model_type and settings.get("text_config"):
         settings = settings["text_config"]  # the language model was loaded alone
-    return Source(name, kind.from_dict(settings), files, quantization)
+    # An adapter's folder holds the settings of a value head itself.
+    return Source(name, kind.from_dict(settings | head_settings(base)), files, quantization)
