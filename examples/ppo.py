@@ -3,7 +3,8 @@
     python examples/ppo.py --output run
     torchrun --nproc-per-node 2 examples/ppo.py --output run --zero-stage 3 --lora-rank 16
 
-There is no critic: a response's advantage is its reward against the other responses to the same prompt.
+A response's advantage is its reward against the other responses to the same prompt. With --critic, each token has its
+own: the generalized advantage estimate (GAE) from a value model that is trained beside the policy.
 """
 
 import argparse
@@ -19,10 +20,11 @@ import torch
 import torch.distributed as dist
 from matplotlib.figure import Figure
 from torch import Tensor
+from torch.nn.functional import pad
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from openrlhf_actor import Actor
+from openrlhf_actor import Actor, Critic
 
 Stats = dict[str, float]
 
@@ -33,7 +35,8 @@ class Experience(NamedTuple):
     action_mask: Tensor  # (B, A)
     old: Tensor  # (B, A) log-probabilities under the policy that sampled
     reference: Tensor  # (B, A) and under the model before training
-    advantages: Tensor  # (B, 1)
+    advantages: Tensor  # (B, 1), or (B, A) with a critic
+    returns: Tensor  # likewise: what a critic learns to predict
 
 
 def make_problem(rng: random.Random, largest: int) -> tuple[list[dict[str, str]], int]:
@@ -47,9 +50,31 @@ def reward(response: str, stopped: bool, answer: int) -> float:
     return float(stopped and re.findall(r"\d+", response)[-1:] == [str(answer)])
 
 
+def gae(values: Tensor, rewards: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """Advantages (B, A) from `values` (B, A), which are 0 after a response, and the `rewards` (B, 1) for its end."""
+    last = mask & ~pad(mask[:, 1:], (0, 1))
+    advantages = rewards * last + gamma * pad(values[:, 1:], (0, 1)) - values
+    for column in reversed(range(mask.shape[1] - 1)):
+        advantages[:, column] += gamma * lam * advantages[:, column + 1]
+    return advantages
+
+
+def whitened(values: Tensor, mask: Tensor) -> Tensor:
+    """With mean 0 and variance 1 over the actions of all ranks."""
+    sums = torch.stack([mask.sum(), values[mask].sum(), values[mask].square().sum()]).double()
+    dist.all_reduce(sums)
+    mean, square = (sums[1:] / sums[0]).tolist()
+    return (values - mean) / (max(square - mean**2, 0) ** 0.5 + 1e-6) * mask
+
+
 @torch.no_grad()
 def collect(
-    actor: Actor, reference: Actor | None, tokenizer: Any, args: argparse.Namespace, rng: random.Random
+    actor: Actor,
+    reference: Actor | None,
+    critic: Critic | None,
+    tokenizer: Any,
+    args: argparse.Namespace,
+    rng: random.Random,
 ) -> tuple[Experience, Stats]:
     chats, answers = zip(*(make_problem(rng, args.largest) for _ in range(args.prompts)), strict=True)
     prompts = tokenizer.apply_chat_template(
@@ -75,9 +100,20 @@ def collect(
         text = tokenizer.decode(response, skip_special_tokens=True)
         scores.append(reward(text, response[-1] == tokenizer.eos_token_id, answers[row // args.responses]))
     rewards = torch.tensor(scores, device=old.device).view(args.prompts, args.responses)
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
     stats = {"reward": float(rewards.mean()), "length": float(rollout.action_mask.sum(1).float().mean())}
-    return Experience(*rollout, old, before, advantages.view(-1, 1)), stats
+    if critic is None:
+        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
+        return Experience(*rollout, old, before, advantages.view(-1, 1), rewards.view(-1, 1)), stats
+    values = critic(**rollout._asdict())
+    advantages = gae(values, rewards.view(-1, 1), rollout.action_mask, args.gamma, args.lam)
+    return Experience(*rollout, old, before, whitened(advantages, rollout.action_mask), values + advantages), stats
+
+
+def token_means(mask: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """This rank's terms of each tensor's mean over the actions."""
+    tokens = mask.sum().float()
+    dist.all_reduce(tokens)  # so that every token counts the same, whichever rank holds it
+    return [(values * mask).sum() * dist.get_world_size() / tokens for values in tensors]
 
 
 def ppo_loss(actor: Actor, batch: Experience, args: argparse.Namespace) -> tuple[Tensor, Stats]:
@@ -88,14 +124,16 @@ def ppo_loss(actor: Actor, batch: Experience, args: argparse.Namespace) -> tuple
     drift = (batch.reference - log_probs).clamp(max=10)
     kl = drift.exp() - 1 - drift  # an estimate of KL(policy || reference) that is never negative
     entropy = output.entropy[:, -mask.shape[1] :]
-
-    tokens = mask.sum().float()
-    dist.all_reduce(tokens)  # so that every token counts the same, whichever rank holds it
-    gain, kl, entropy = ((values * mask).sum() * dist.get_world_size() / tokens for values in (gain, kl, entropy))
+    gain, kl, entropy = token_means(mask, gain, kl, entropy)
     return -gain + args.kl * kl - args.entropy * entropy, {"kl": kl.item(), "entropy": entropy.item()}
 
 
-def optimise(actor: Actor, experience: Experience, args: argparse.Namespace) -> Stats:
+def value_loss(critic: Critic, batch: Experience) -> Tensor:
+    values = critic(batch.sequences, batch.action_mask, batch.attention_mask)
+    return token_means(batch.action_mask, (values - batch.returns).square() / 2)[0]
+
+
+def optimise(actor: Actor, critic: Critic | None, experience: Experience, args: argparse.Namespace) -> Stats:
     """A prompt's responses stay in one minibatch, where the Actor computes the prompt once."""
     steps = []
     for _ in range(args.epochs):
@@ -103,12 +141,18 @@ def optimise(actor: Actor, experience: Experience, args: argparse.Namespace) -> 
             loss, stats = ppo_loss(actor, Experience(*part), args)
             actor.model.backward(loss)
             actor.model.step()
+            if critic is not None:
+                loss = value_loss(critic, Experience(*part))
+                critic.model.backward(loss)
+                critic.model.step()
+                stats["value_loss"] = loss.item()
             steps.append(stats)
     return {name: sum(stats[name] for stats in steps) / len(steps) for name in steps[0]}
 
 
-def load(args: argparse.Namespace, trained: bool) -> Actor:
-    on_gpu = torch.cuda.is_available()
+def load(kind: type, args: argparse.Namespace, lr: float | None, **options: Any) -> Any:
+    """An Actor or a Critic on DeepSpeed. Without `lr` it is not trained."""
+    on_gpu, trained = torch.cuda.is_available(), lr is not None
     config = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed wants one, and without accumulation does not use it
         "gradient_clipping": 1.0,
@@ -116,7 +160,7 @@ def load(args: argparse.Namespace, trained: bool) -> Actor:
         "zero_optimization": {"stage": args.zero_stage if trained or args.zero_stage == 3 else 0},
     }
     config["zero_optimization"] |= {"reduce_bucket_size": 10**7, "allgather_bucket_size": 10**7}
-    actor = Actor(
+    loaded = kind(
         args.model,
         param_dtype="bf16" if on_gpu else "fp32",
         lora_rank=args.lora_rank,
@@ -124,12 +168,12 @@ def load(args: argparse.Namespace, trained: bool) -> Actor:
         target_modules="all-linear",
         ds_config=config,
         packing_samples=True,
-        temperature=args.temperature,
+        **options,
     )
-    weights = [p for p in actor.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=args.lr, weight_decay=0.0, fused=True) if trained else None
-    actor.model, *_ = deepspeed.initialize(model=actor.model, optimizer=optimizer, config=config)
-    return actor.eval()  # dropout would make the ratio differ from 1 before any step
+    weights = [p for p in loaded.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=lr, weight_decay=0.0, fused=True) if trained else None
+    loaded.model, *_ = deepspeed.initialize(model=loaded.model, optimizer=optimizer, config=config)
+    return loaded.eval()  # dropout would make the ratio differ from 1 before any step
 
 
 def averaged(stats: Stats, device: torch.device) -> Stats:
@@ -154,15 +198,19 @@ def train(args: argparse.Namespace) -> None:
     if tokenizer.chat_template is None:
         raise ValueError(f"--model {args.model} has no chat template; pass an instruction-tuned model.")
     torch.manual_seed(args.seed)
-    actor = load(args, trained=True)
-    reference = None if args.lora_rank else load(args, trained=False)
+    actor = load(Actor, args, args.lr, temperature=args.temperature)
+    reference = None if args.lora_rank else load(Actor, args, None, temperature=args.temperature)
+    critic = load(Critic, args, args.critic_lr, init_value_head=True) if args.critic else None
 
     history: list[Stats] = []
     setup = {"model": args.model, "zero_stage": args.zero_stage, "lora_rank": args.lora_rank, "lr": args.lr}
+    setup |= {"critic_lr": args.critic_lr} if args.critic else {}
     if args.resume:
         if (saved := json.loads((args.output / "setup.json").read_text(encoding="utf-8"))) != setup:
             raise ValueError(f"--resume found a run with {saved}, not {setup}; pass the same options again.")
         history = actor.model.load_checkpoint(str(checkpoints))[1]["history"]
+        if critic is not None:
+            critic.model.load_checkpoint(str(checkpoints / "critic"), f"iteration{len(history)}")
     elif rank == 0:
         args.output.mkdir(parents=True, exist_ok=True)
         (args.output / "setup.json").write_text(json.dumps(setup), encoding="utf-8")
@@ -172,15 +220,19 @@ def train(args: argparse.Namespace) -> None:
     for iteration in progress:
         rng = random.Random(f"{args.seed} {iteration} {rank}")  # so that a resumed run goes on as it would have
         torch.manual_seed(rng.getrandbits(63))
-        experience, stats = collect(actor, reference, tokenizer, args, rng)
-        history.append(averaged(stats | optimise(actor, experience, args), actor.model.device))
+        experience, stats = collect(actor, reference, critic, tokenizer, args, rng)
+        history.append(averaged(stats | optimise(actor, critic, experience, args), actor.model.device))
         progress.set_postfix(history[-1])
         if rank == 0:
             save_curve(history, args.output)
         if len(history) % args.save_every == 0 or len(history) == args.iterations:
+            if critic is not None:  # first, so that the policy's latest checkpoint always has its critic
+                critic.model.save_checkpoint(str(checkpoints / "critic"), f"iteration{len(history)}")
             actor.model.save_checkpoint(str(checkpoints), f"iteration{len(history)}", {"history": history})
 
     actor.save_pretrained(args.output / "model")
+    if critic is not None:
+        critic.save_pretrained(args.output / "critic")
     if rank == 0:
         tokenizer.save_pretrained(args.output / "model")
 
@@ -189,6 +241,12 @@ def count(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is out of range; pass at least 1")
     return int(text)
+
+
+def fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is out of range; pass a number from 0 to 1")
+    return float(text)
 
 
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
@@ -200,6 +258,10 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--zero-stage", type=int, choices=range(4), default=2)
     add("--lora-rank", type=int, default=0, help="0 trains every weight")
     add("--lr", type=float, help="1e-5, or 2e-4 with LoRA")
+    add("--critic", action="store_true", help="train a value model, and take advantages from it by GAE")
+    add("--critic-lr", type=float, help="by default --lr")
+    add("--gamma", type=fraction, default=1.0, help="GAE's discount")
+    add("--lam", type=fraction, default=0.95, help="GAE's lambda")
     add("--iterations", type=count, default=20)
     add("--prompts", type=count, default=4, help="on each rank, in each iteration")
     add("--responses", type=count, default=8, help="to each prompt")
@@ -217,8 +279,12 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.lr is None:
         args.lr = 2e-4 if args.lora_rank else 1e-5
-    if args.responses < 2:
-        parser.error("--responses 1 leaves nothing to compare a response with; pass at least 2")
+    if args.critic_lr is None:
+        args.critic_lr = args.lr
+    elif not args.critic:
+        parser.error(f"--critic-lr {args.critic_lr} has no critic to train; pass --critic too")
+    if args.responses < 2 and not args.critic:
+        parser.error("--responses 1 leaves nothing to compare a response with; pass at least 2, or --critic")
     if args.minibatches > args.prompts * args.responses:
         parser.error(f"--minibatches {args.minibatches} exceeds --prompts times --responses; pass fewer")
     found = (args.output / "checkpoints" / "latest").exists()

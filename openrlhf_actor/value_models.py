@@ -41,7 +41,7 @@ class _ValueModel(Facade):
         self.normalize_reward = normalize_reward
         # Not buffers, which an engine would round to 16 bits. Each comes with the number that it last held.
         with torch.inference_mode(False):
-            self._statistics = {name: (torch.zeros(1, dtype=torch.float32), 0.0) for name in ("mean", "std")}
+            self._statistics = {name: (torch.zeros(1, device="cpu").float(), 0.0) for name in ("mean", "std")}
 
     @property
     def config(self) -> Any:
@@ -82,7 +82,12 @@ class _ValueModel(Facade):
         `mean` and `std` are saved too. Call it on every rank.
         """
         config = self.config
-        config.mean, config.std = float(config.mean), float(config.std)  # a tensor is no JSON
+        if config.value_head_prefix != self.value_head_prefix:
+            raise ValueError(
+                f"config.value_head_prefix={config.value_head_prefix!r}, but the head is {self.value_head_prefix!r}, "
+                "so it would not load back; leave that setting as it was."
+            )
+        config.mean, config.std = float(config.mean), float(config.std)  # JSON holds no tensor
         weights.save(self.model, folder, merge)
 
     def _score(self, inputs: scoring.Inputs, normalize: bool, **settings: Any) -> ActorOutput:

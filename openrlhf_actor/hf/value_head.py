@@ -14,6 +14,8 @@ from transformers.utils import ModelOutput
 
 # What a value model keeps in its config, beside its backbone's settings.
 HEAD_SETTINGS = ("value_head_prefix", "mean", "std")
+# An adapter's folder has them in this file. With a config.json there, transformers would not look for the base model.
+HEAD_FILE = "adapter_value_head.json"
 
 
 class ValueHead(nn.Linear):
@@ -34,6 +36,7 @@ class ValueOutput(ModelOutput):
 class WithValueHead(nn.Module):
     """A language model's backbone and a `ValueHead`. `value_class` makes a transformers model of it."""
 
+    language_class: Any  # the language model, which has a `backbone_class` as its attribute `base_model_prefix`
     backbone_class: Any
     base_model_prefix: str
     config: Any
@@ -80,23 +83,25 @@ class WithValueHead(nn.Module):
         """None, as for transformers' classifiers: the head must not be resized with the vocabulary."""
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **keywords: Any) -> None:
-        """Saves as transformers does, with the backbone's code if that came with its checkpoint."""
+        """Saves as transformers does, with the language model's code if that came with its checkpoint."""
         PreTrainedModel.save_pretrained(self, save_directory, *args, **keywords)
-        if self.backbone_class.__module__.startswith("transformers_modules"):
-            custom_object_save(getattr(self, self.base_model_prefix), save_directory)
+        if self.language_class.is_remote_code():
+            custom_object_save(self.language_class, save_directory)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self.backbone_class, self.base_model_prefix), self.__getstate__()  # the class has no import
+        # The class cannot be imported, so it is made again.
+        return _blank, (self.language_class, self.backbone_class, self.base_model_prefix), self.__getstate__()
 
 
 @cache
-def value_class(backbone: Any, prefix: str) -> Any:
-    """Returns the class of the value model that holds a `backbone` as its attribute `prefix`."""
+def value_class(language: Any, backbone: Any, prefix: str) -> Any:
+    """Returns the class of the value model that holds the `backbone` of a `language` model as its `prefix`."""
     family = next(kind for kind in backbone.__mro__ if kind.__name__.endswith("PreTrainedModel"))
     members = {
+        "language_class": language,
         "backbone_class": backbone,
         "base_model_prefix": prefix,
-        "config_class": backbone.config_class,
+        "config_class": language.config_class,
         "supports_gradient_checkpointing": backbone.supports_gradient_checkpointing,
         # transformers reads the source of this module to tell whether attention and experts can be switched.
         "__module__": backbone.__module__,
@@ -110,5 +115,5 @@ def head_settings(base: Any) -> dict[str, Any]:
     return {name: getattr(base.config, name) for name in names if hasattr(base.config, name)}
 
 
-def _blank(backbone: Any, prefix: str) -> Any:
-    return object.__new__(value_class(backbone, prefix))
+def _blank(language: Any, backbone: Any, prefix: str) -> Any:
+    return object.__new__(value_class(language, backbone, prefix))

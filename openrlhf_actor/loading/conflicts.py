@@ -15,7 +15,6 @@ from ..hf.structure import is_value_model, model_name
 from ..hf.unwrap import base_model, unwrapped
 from ..layers import attention, liger
 from ..layers.lora import LEAVE_THE_BASE_ALONE
-from . import value_head
 from .checkpoint import Checkpoint
 from .options import LoadOptions
 
@@ -78,8 +77,8 @@ def when_loading(options: LoadOptions) -> Iterator[Exception]:
 
 
 def with_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[Exception]:
-    head = options.value_head
-    yield from _not_a_language_model(checkpoint) if head is None else value_head.conflicts(checkpoint, head)
+    if options.value_head is None:
+        yield from _not_a_language_model(checkpoint)
     if options.zero_stage != 3:
         return
     stored = getattr(checkpoint.config, "quantization_config", None)

@@ -56,6 +56,8 @@ def _read(source: str | os.PathLike[str], options: LoadOptions, reasons: conflic
         reasons.errors += conflicts.with_checkpoint(found, options)
         skeleton = meta_copy(empty)  # the steps change it
         _dry_run(Build(skeleton, options, options.attention, found.adapter, dry_run=True), reasons)
+    if options.value_head is not None and not reasons.errors:  # last, since it may download the weights
+        reasons.errors += value_head.conflicts(found, options.value_head)
     reasons.raise_any()
     # Where this package's attention will take over, transformers may not know the one that was asked for.
     first = "eager" if options.attention and attention.is_installed(skeleton) else options.attention

@@ -1,21 +1,23 @@
 """What loading does for a value model: finds its class and its head, and starts a new head."""
 
 import copy
+import json
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import TaskType
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from ..distributed.sharding import gathered
 from ..hf.stored import StoredWeights, weight_files
 from ..hf.structure import model_name, output_layer
-from ..hf.value_head import HEAD_SETTINGS, value_class
+from ..hf.value_head import HEAD_FILE, HEAD_SETTINGS, value_class
 from .checkpoint import Checkpoint, SavedAdapter, beside, skeleton, with_config
 from .options import HeadOptions, LoadOptions
 
@@ -32,12 +34,14 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, head: HeadOptions) ->
     if type(config) is not type(language_model.config):  # the language model loads without its visual encoder
         config = config.get_text_config()
     stored = config.to_dict()
-    if checkpoint.adapter is not None and (path := beside(checkpoint.adapter, CONFIG_NAME)):
-        stored |= PreTrainedConfig.get_config_dict(path)[0]
+    for file in HEAD_FILE, CONFIG_NAME:  # OpenRLHF writes the second beside an adapter
+        if checkpoint.adapter is not None and (path := beside(checkpoint.adapter, file)):
+            stored |= json.loads(Path(path).read_bytes())
     for name, default in zip(HEAD_SETTINGS, (head.prefix, 0.0, 1.0), strict=True):
         setattr(config, name, stored.get(name, default))
     config.num_labels = 1  # so that AutoModelForSequenceClassification loads what is saved
-    kind = value_class(type(parts[0][1]), parts[0][0])
+    [(prefix, backbone)] = parts
+    kind = value_class(language_model.__class__, backbone.__class__, prefix)
     return replace(checkpoint, keywords=with_config(checkpoint.keywords, config), config=config, value_class=kind)
 
 

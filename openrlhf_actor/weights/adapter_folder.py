@@ -1,6 +1,7 @@
 """Writes a peft folder, with whatever its base model has that the checkpoint which it names does not."""
 
 import copy
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from ..hf.clone import rebuilt, structural_copy, without_weights
 from ..hf.stored import BASE_CONFIG, BASE_FOLDER
 from ..hf.structure import adapter_layers, is_value_model, model_name
 from ..hf.unwrap import base_model
+from ..hf.value_head import HEAD_FILE, head_settings
 from ..layers.lora import LEAVE_THE_BASE_ALONE
 from . import config as model_config
 from .atomic import old_weights
@@ -175,6 +177,7 @@ class AdapterFolder:
     def obsolete(self) -> list[str]:
         """Lists the files that an earlier save may have added, and that must not outlive it."""
         names = [os.path.join(name, BASE_CONFIG) for name in ("", *self._configs)]
+        names += [CONFIG_NAME] if is_value_model(self._base) else []  # OpenRLHF's, with an earlier mean and std
         if not self._keeps_base_folder:
             files = CONFIG_NAME, GENERATION_CONFIG_NAME, *old_weights(self._folder / BASE_FOLDER)
             names += [f"{BASE_FOLDER}/{file}" for file in files]
@@ -194,8 +197,8 @@ class AdapterFolder:
             save_file(_unshared(self._tensors[name]), folder / ADAPTER_SAFE_WEIGHTS_NAME, {"format": "pt"})
             if self._base_config is not None:
                 self._base_config.to_json_file(folder / BASE_CONFIG)
-            if is_value_model(self._base):  # for the head's name, mean and std; OpenRLHF reads them here too
-                model_config.for_saving(self._base.config).to_json_file(folder / CONFIG_NAME)
+            if settings := head_settings(self._base):
+                (folder / HEAD_FILE).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _check_nothing_is_lost(root: Any, state: dict[str, Whole], configs: dict[str, Any]) -> None:

@@ -9,6 +9,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from torch.nn.parallel import DistributedDataParallel
 
+from openrlhf_actor.hf.structure import output_layer
+
 
 def optimizer(model):
     """Not Adam, which would hide a gradient of the wrong size."""
@@ -54,7 +56,7 @@ def _fsdp2(model, device, **settings):
     for module in list(filter(_is_layer, model.modules())):
         shard(module)
     if not getattr(model.config, "tie_word_embeddings", False):
-        shard(model.get_output_embeddings())
+        shard(output_layer(model))
     return shard(model)
 
 

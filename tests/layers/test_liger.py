@@ -12,7 +12,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-from openrlhf_actor import Actor
+from openrlhf_actor import Actor, Critic
 from openrlhf_actor.layers import liger
 
 from ..loading.helpers import saved, stir_adapter, with_same_adapter
@@ -20,6 +20,7 @@ from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, r
 from ..ranks import run_cases
 from ..scoring.test_images import tiny_vlm
 from ..tiny import tiny_model, twin_models
+from ..value_models import oracle as value_oracle
 
 pytest.importorskip("liger_kernel")
 
@@ -111,6 +112,16 @@ def check_vision_model():
     assert_matches(actor, tiny_vlm("gemma3"), batch)
 
 
+def check_critic(folder):
+    value_oracle.saved_classifier(folder, layers=1)
+    critic, stock = Critic(folder, bf16=False, use_liger_kernel=True), value_oracle.classifier(folder)
+    batch = short_batch("cpu")
+    got, want = value_oracle.values_of(critic, *batch), value_oracle.expected(Critic, stock, *batch)
+    assert kernels_in(got) == ALL
+    torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+    assert gradient_error(gradients(critic.model, got), gradients(stock, want)) < 1e-4
+
+
 def check_second_backward_raises(device):
     loss = weighted_sum(scores(Actor(tiny_model(layers=1).to(device), use_liger_kernel=True), *short_batch(device)))
     loss.backward(retain_graph=True)
@@ -147,6 +158,7 @@ def reports(tmp_path_factory):
     checks = {family: (check_family, family, "cpu", *FAMILIES[family]) for family in FAMILIES}
     checks["one model only"] = check_one_model_only, "cpu", tmp_path_factory.mktemp("liger")
     checks["vision"] = (check_vision_model,)
+    checks["critic"] = check_critic, tmp_path_factory.mktemp("critic")
     checks["second backward"] = check_second_backward_raises, "cpu"
     # Triton reads this when it is imported. Any value but "1" leaves the head on its PyTorch twins, which are quicker.
     with mock.patch.dict(os.environ, TRITON_INTERPRET="true"):
@@ -158,7 +170,7 @@ def reports(tmp_path_factory):
     reason="this Triton's interpreter cannot run loops with this NumPy",
 )
 @pytest.mark.xdist_group("liger")
-@pytest.mark.parametrize("case", [*FAMILIES, "one model only", "vision", "second backward"])
+@pytest.mark.parametrize("case", [*FAMILIES, "one model only", "vision", "critic", "second backward"])
 def test_in_the_interpreter(case, reports):
     assert reports[case] is None, reports[case]
 

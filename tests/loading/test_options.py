@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, dynamic_module_utils
 
-from openrlhf_actor import Actor
+from openrlhf_actor import Actor, Critic
 from openrlhf_actor.layers import liger
 from openrlhf_actor.loading import conflicts
 
@@ -243,3 +243,5 @@ def test_remote_code_runs_only_when_trusted_and_is_saved_along(tmp_path, monkeyp
         Actor(folder)
     Actor(folder, bf16=False, trust_remote_code=True).save_pretrained(tmp_path / "out")
     assert_same_scores(Actor(tmp_path / "out", bf16=False, trust_remote_code=True), tiny_model())
+    Critic(folder, trust_remote_code=True, init_value_head=True).save_pretrained(tmp_path / "critic")
+    assert type(Critic(tmp_path / "critic", trust_remote_code=True).config).__name__ == "OwnConfig"

@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from openrlhf_actor import Actor
+from openrlhf_actor import Actor, Critic
 
 from ..distributed.engines import ds_config, wrap
 from ..distributed.training import Recipe, shared_checkpoint
 from ..loading.helpers import stock
 from ..oracle import one_at_a_time
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..value_models import two_ranks as value_models
 from .chat import save_chat_model
 from .oracle import assert_follows, assert_greedy, greedy, ragged_prompts
 
@@ -100,6 +101,24 @@ def check_ppo_learns(options, folder):
     assert before < 0.1 and after > 0.35, (before, after)  # so the saved model is the trained one
 
 
+def check_ppo_learns_with_a_critic(folder):
+    task = "--largest=1 --prompts=1 --responses=24 --max-new-tokens=2 --iterations=10 --save-every=99 --lr=1e-2"
+    rewards = [stats["reward"] for stats in run_ppo(folder, "run", "--critic", *task.split())]
+    first, last = sum(rewards[:3]) / 3, sum(rewards[-3:]) / 3
+    assert first < 0.15 and last > 0.5, rewards
+    critic, tokenizer = Critic(folder / "run" / "critic", bf16=False), AutoTokenizer.from_pretrained(folder / "base")
+    value = critic(tokenizer("What is 1 + 1? 2", return_tensors="pt").input_ids, torch.ones(1, 1)).item()
+    assert abs(value - last) < 0.25, (value, rewards)  # a new head gives about 0
+
+
+def check_ppo_resumes_with_a_critic(folder):
+    options = "--critic", "--largest=1", "--prompts=1", "--responses=16"
+    whole = run_ppo(folder, "run", "--iterations=2", "--save-every=1", *options)
+    (folder / "run" / "checkpoints" / "latest").write_text("iteration1")
+    dist.barrier()
+    assert run_ppo(folder, "run", "--iterations=2", "--resume", *options) == [pytest.approx(s) for s in whole]
+
+
 def check_ppo_resumes(options, folder):
     whole = run_ppo(folder, "whole", "--iterations=4", *options)
     run_ppo(folder, "halves", "--iterations=2", *options)
@@ -124,6 +143,9 @@ CASES = {
     "ppo learns": partial(check_ppo_learns, ["--zero-stage=3"]),
     "ppo resumes, zero2": partial(check_ppo_resumes, ["--zero-stage=2"]),
     "ppo resumes, zero3, lora": partial(check_ppo_resumes, ["--zero-stage=3", "--lora-rank=4"]),
+    "ppo learns, critic": check_ppo_learns_with_a_critic,
+    "ppo resumes, critic": check_ppo_resumes_with_a_critic,
+    **value_models.CASES,
 }
 
 

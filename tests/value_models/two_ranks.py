@@ -1,0 +1,71 @@
+"""Value models on two ranks. `tests/rollout/test_two_ranks.py` runs these cases on its processes."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from openrlhf_actor import Critic, RewardModel
+
+from ..distributed.engines import ds_config, optimizer, wrap
+from ..distributed.training import parameters, update_error
+from ..loading.helpers import saved
+from ..oracle import MODES, weighted_sum
+from .oracle import batch, classifier, expected, saved_classifier, values_of
+
+
+def check_training(kind, engine, folder, ring=False, new_head=False, **options):
+    """Two steps, against transformers' classifier in float64 in one process."""
+    base, rank, lora = folder / "base", dist.get_rank(), "lora_rank" in options
+    if rank == 0:
+        (saved if new_head else saved_classifier)(base)
+    dist.barrier()
+    model = kind(base, bf16=False, init_value_head=new_head, ds_config=ds_config(engine), **options).train()
+    if engine == "zero3":
+        assert model.model.get_input_embeddings().weight.numel() == 0
+    model.gradient_checkpointing_enable()
+    take_step = wrap(model, engine, "cpu")
+
+    def as_saved(name):
+        model.save_pretrained(folder / name)
+        folders = (base, folder / name) if lora else (folder / name,)
+        return classifier(*folders, dtype=torch.float64, num_labels=1)
+
+    oracle = as_saved("start") if lora or new_head else classifier(base, dtype=torch.float64)
+    if new_head:
+        assert 0.5 / 33 < oracle.score.weight.std() < 1.5 / 33
+    before, steps = parameters(oracle), optimizer(oracle)
+    # The second step leaves rank 1 nothing to read: its rows are padding, or the ring has a single token.
+    for rows in ([list(range(8))] * 2, [[4, 5]] * 2) if ring else ([[0, 1, 2, 6], [3, 5, 7]], [[1, 7], [4]]):
+        batches = [[tensor[mine] for tensor in batch()] for mine in rows]
+        got = values_of(model, *batches[rank], ring_attn_group=dist.group.WORLD if ring else None)
+        want = [expected(kind, oracle, *tensors) for tensors in batches]
+        torch.testing.assert_close(got.double(), want[rank], atol=1e-4, rtol=0)
+        take_step(weighted_sum(got))
+        (sum(map(weighted_sum, want)) / 2 + 0 * sum(p.sum() for p in oracle.parameters())).backward()
+        steps.step()
+        steps.zero_grad()
+
+    trained, want = parameters(as_saved("out")), parameters(oracle)
+    names = [name for name, parameter in oracle.named_parameters() if parameter.requires_grad]
+    assert update_error(before, trained, {name: want[name] for name in names}) < 1e-4
+    if engine != "zero3" or not lora:
+        return
+    again = kind(folder / "out", bf16=False, ds_config=ds_config(engine))  # a head from an adapter, into partitions
+    wrap(again, engine, "cpu")
+    with torch.no_grad():
+        got, want = values_of(again, *batch()), expected(kind, oracle, *batch())
+    torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+
+
+SHARED = MODES["shared"]
+CASES = {
+    "critic, zero3, new head": partial(check_training, Critic, "zero3", new_head=True),
+    "critic, zero3, lora, ring": partial(
+        check_training, Critic, "zero3", ring=True, new_head=True, lora_rank=2, **SHARED
+    ),
+    "critic, fsdp2": partial(check_training, Critic, "fsdp2", **SHARED),
+    "reward model, zero3": partial(check_training, RewardModel, "zero3", **SHARED),
+    "reward model, fsdp2, lora": partial(check_training, RewardModel, "fsdp2", lora_rank=2),
+    "reward model, ddp, ring": partial(check_training, RewardModel, "ddp", ring=True, **SHARED),
+}
