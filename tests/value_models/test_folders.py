@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForTokenClassification
+from transformers import AutoModelForTokenClassification, BitsAndBytesConfig
 
 from openrlhf_actor import Actor, Critic, RewardModel
 from openrlhf_actor.loading import LoadOptions, checkpoint
@@ -117,6 +117,15 @@ def test_4_bit_weights_with_an_adapter(tmp_path):
     critic = Critic(base, lora_rank=2, **options)
     assert critic.model.get_decoder().layers[0].mlp.up_proj.weight.dtype == torch.uint8
     assert critic.model.score.weight.dtype == torch.float32
+
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.bfloat16}
+    twin = classifier(base, dtype=torch.bfloat16, quantization_config=BitsAndBytesConfig(load_in_4bit=True, **nf4))
+    for module in twin.modules():
+        module.support_avx512bf16_for_cpu = False  # or bitsandbytes takes another kernel without gradients
+    ids, eager = torch.arange(3, 9)[None], Critic(base, load_in_4bit=True, attn_implementation="eager")
+    want = twin.model(ids)[0][:, :-1].float() @ twin.score.weight[0].float()
+    torch.testing.assert_close(values_of(eager, ids, torch.ones_like(ids)), want)
+
     take_step(critic)
     assert all(p.grad is not None for p in critic.parameters() if p.requires_grad)
     assert_reloads(critic, tmp_path / "adapter", **options)
