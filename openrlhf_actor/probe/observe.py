@@ -71,6 +71,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
         # A user's wrapper may do anything to the logits, and a hook inside the model would be taken for its code.
         opaque = outermost(model) is not bare or user_hooks(head_modules[:-1])
         transform, hooks_on_logits = (None, set()) if opaque else after_the_head(run, bare, layer, ids)
+        logits_differ = partial(_logits_differ, tolerance=tolerance)
         return Capabilities(
             model=bare,
             packing=packing,
@@ -82,7 +83,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
             logit_transform=transform,
             head_modules=head_modules,
             hooks_on_logits=hooks_on_logits,
-            embedded_as=embedded_as(run, model, ids, inputs, partial(_differ, tolerance=tolerance)),
+            embedded_as={} if labels is None else embedded_as(run, model, ids, inputs, logits_differ),
             has_aux_loss=isinstance(aux_loss, Tensor),
             aux_top_k=find_top_k(output.get("router_logits"), aux_loss) if isinstance(aux_loss, Tensor) else None,
         )
@@ -126,12 +127,20 @@ def _comparable(model: nn.Module) -> Iterator[Callable[[Any], Tensor]]:
     That is the log-probabilities or, since a softmax makes the same of every single value, a value head's input.
     """
     if not is_value_model(model):
-        yield lambda output: output["logits"].float().log_softmax(-1).clamp(min=-1e4)
+        yield lambda output: _log_probs(output["logits"])
         return
     head: Any = output_layer(model)
     inputs: list[Tensor] = []
     with head.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
         yield lambda output: inputs[-1].float()
+
+
+def _log_probs(logits: Tensor) -> Tensor:
+    return logits.float().log_softmax(-1).clamp(min=-1e4)
+
+
+def _logits_differ(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    return _differ(_log_probs(a), _log_probs(b), tolerance)
 
 
 def _differ(a: Tensor, b: Tensor, tolerance: float) -> bool:

@@ -2,10 +2,12 @@
 
 import inspect
 from dataclasses import fields
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
 import torch
+from packaging.version import Version
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForTokenClassification, BitsAndBytesConfig
@@ -66,7 +68,8 @@ def test_a_trained_head_is_saved_with_its_adapter(prefix, language_model, tmp_pa
     if prefix == "score":
         critic.save_pretrained(tmp_path / "plain")
         assert_matches(critic, classifier(language_model, tmp_path / "plain", num_labels=1))
-        assert_matches(critic, classifier(tmp_path / "plain", num_labels=1), backward=False)
+        if Version(version("transformers")) >= Version("5.27"):  # 5.17 drops the head of peft's own adapters too
+            assert_matches(critic, classifier(tmp_path / "plain", num_labels=1), backward=False)
 
     critic.normalize_reward, critic.mean, critic.std = True, 0.3, torch.tensor([1.7])
     loaded = assert_reloads(critic, tmp_path / "adapter", **lora)
