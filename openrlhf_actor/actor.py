@@ -215,13 +215,18 @@ class Actor(Facade):
         """
         weights.save(self.model, folder, merge)
 
-    def inference_weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+    def inference_weights(
+        self, dtype: torch.dtype | None = None, *, names: str = "model"
+    ) -> Iterator[tuple[str, Tensor]]:
         """Copies of the base model's parameters with the adapter merged in, one at a time. Iterate on every rank.
 
-        They are fp16 for an fp16 model and bf16 for any other, but for those that the model keeps in fp32, such as
-        some routers. `dtype` applies to them all.
+        Args:
+            dtype: the type of every floating-point tensor. None is fp16 for an fp16 model and bf16 for any other,
+                but for buffers, which keep theirs, and the weights that the model keeps in fp32, such as some routers.
+            names: "model" follows `named_parameters()`. "checkpoint" gives the names, layouts and persistent buffers
+                that `save_pretrained(merge=True)` writes, which is what vLLM and SGLang load.
         """
-        return weights.inference_weights(self.model, dtype)
+        return weights.inference_weights(self.model, dtype, names)
 
 
 def _why_output_is_needed(log_probs: bool, entropy: bool, logits: bool) -> str | None:

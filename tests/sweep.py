@@ -1,10 +1,12 @@
 """Compares every causal model type in transformers with its stock self: `python -m tests.sweep [types]`.
 
 With no types it rewrites the table in docs/models.md. It fails if any model is silently wrong.
+`--export` runs only the comparison of `inference_weights(names="checkpoint")` with a saved folder.
 """
 
 import os
 import sys
+import tempfile
 import warnings
 from collections import defaultdict
 from functools import partial
@@ -23,6 +25,7 @@ from .loading.helpers import stir_adapter, with_same_adapter
 from .oracle import gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
 from .ranks import ON_THE_CPU, run_cases
 from .tiny import GEMMA4_MOE, tiny_config, twin_models
+from .weights.folders import assert_exports_what_it_saves
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MARK = "<!-- python -m tests.sweep writes everything below -->\n"
@@ -109,6 +112,32 @@ def lora_verdict(model_type, **options):
     return compare(actor, *expected) + (", in part" if warned else "")
 
 
+def export_verdict(model_type):
+    """Checkpoint names against the saved folder: for a built model, and for that folder loaded with an adapter."""
+    try:
+        model = build(model_type)[0]
+    except Exception:
+        return "not run"
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            assert_exports_what_it_saves(Actor(model), Path(folder, "built"))
+            actor = stir_adapter(Actor(Path(folder, "built"), bf16=False, **LORA))
+            assert_exports_what_it_saves(actor, Path(folder, "merged"))
+        except Exception as error:
+            refused = isinstance(error, ValueError) and type(model).__name__ in str(error)
+            return "refused" if refused else f"WRONG export: {error!r:.300}"
+    return "yes"
+
+
+def sweep_exports(model_types):
+    verdicts = {}
+    for model_type in model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        verdicts[model_type] = export_verdict(model_type)
+        print(model_type, verdicts[model_type], flush=True)
+    if wrong := [name for name, result in verdicts.items() if "WRONG" in result]:
+        sys.exit(f"Wrong: {wrong}")
+
+
 def expert_weights(model):
     """The names of the modules that hold routed experts."""
     return [name for name, _ in model.named_modules() if name.endswith(".experts")]
@@ -132,6 +161,8 @@ def examine(model_type):
     packed, _ = verdict(model_type, expected, **PACKED)
     if padded == "refused":
         return [padded, packed, "", "", ""]
+    if "WRONG" in (export := export_verdict(model_type)):
+        return [export]
     lora = lora_verdict(model_type, **(PACKED if packed == "yes" else {}))
     return [padded, packed, head, lora, None if is_mixture(stock) else ""]
 
@@ -174,6 +205,8 @@ def quiet():
 
 def main():
     quiet()
+    if sys.argv[1:2] == ["--export"]:
+        return sweep_exports(sys.argv[2:])
     rows = {}
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:

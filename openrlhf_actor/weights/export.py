@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,26 +11,68 @@ from torch import Tensor, nn
 
 from ..hf.clone import rebuilt
 from ..hf.unwrap import base_model
-from .gather import Whole, whole_tensors
+from . import drafts
+from .checkpoint_layout import CheckpointLayout
+from .gather import Whole, compute_device, whole_tensors
 from .merge import check_mergeable, merged, unties_head
 
 _Dtypes = Callable[[str, Tensor], torch.dtype]
 
 
-def inference_weights(model: nn.Module, dtype: torch.dtype | None) -> Iterator[tuple[str, Tensor]]:
+def inference_weights(model: nn.Module, dtype: torch.dtype | None, names: str) -> Iterator[tuple[str, Tensor]]:
     """Not itself a generator, so that a refusal comes at the call."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype={dtype!r} is not a floating-point type; pass one such as torch.float16, or None.")
+    if names not in ("model", "checkpoint"):
+        raise ValueError(f'names={names!r} is unknown; pass "model", or "checkpoint" for what vLLM and SGLang load.')
+    base, tensors = _merged_state(model)
+    dtypes = _default_dtypes(base) if dtype is None else lambda name, tensor: dtype
+    if names == "model":
+        return _parameters(tensors, dtypes)
+
+    def cast(item: Whole) -> Whole:
+        keeps = not item.tensor.is_floating_point() or (dtype is None and not isinstance(item.source, nn.Parameter))
+        return item if keeps else item._replace(tensor=item.tensor.to(dtypes(item.name, item.tensor)))
+
+    layout = CheckpointLayout(base)
+    pairs = ((item.name, item.tensor) for item in layout.convert(map(cast, tensors)))
+    return chain(pairs, _drafts(base, layout, dtype, compute_device(model)))
+
+
+def weights_of_one_dtype(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Returns the checkpoint's tensors for an engine that has loaded it, and accepts updates only in `dtype`.
+
+    Buffers of another type and multi-token prediction layers are left out. No optimizer changes them, so the engine's
+    own are exact, where a cast would round a router's fp32 bias.
+    """
+    base, tensors = _merged_state(model)
+    items = CheckpointLayout(base).convert(tensors)
+    return (
+        (item.name, item.tensor.to(dtype))
+        for item in items
+        if item.tensor.dtype == dtype or (isinstance(item.source, nn.Parameter) and item.tensor.is_floating_point())
+    )
+
+
+def _merged_state(model: nn.Module) -> tuple[Any, Iterator[Whole]]:
+    """Returns the transformers model, and its tensors with the adapters merged."""
     check_mergeable(model)
     base = base_model(model)
     if unties_head(base):
         warnings.warn(
             "The adapter makes the head differ from the embedding that it was tied to. An engine that ties them "
             "ignores the head: start it from a folder written by save_pretrained(merge=True).",
-            stacklevel=3,
+            stacklevel=4,
         )
-    tensors = merged(base, whole_tensors(model, base))
-    return _parameters(tensors, _default_dtypes(base) if dtype is None else lambda name, tensor: dtype)
+    return base, merged(base, whole_tensors(model, base))
+
+
+def _drafts(
+    base: Any, layout: CheckpointLayout, dtype: torch.dtype | None, device: torch.device | None
+) -> Iterator[tuple[str, Tensor]]:
+    """Copies of the multi-token prediction layers that a save takes over from the model's checkpoint."""
+    for name, tensor in drafts.take_over(base, layout.writer).items():
+        yield name, tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None, copy=True)
 
 
 def _default_dtypes(base: Any) -> _Dtypes:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,7 @@ class ModelFolder:
     """A whole model, checked and ready to be written."""
 
     def __init__(self, base: Any, state: dict[str, Whole]) -> None:
-        config = for_saving(base.config)
-        self._built = built = rebuilt(base, config)
-        pairs = [pair for pair in built.all_tied_weights_keys.items() if state.keys() >= set(pair)]
-        if any(state[one] is not state[other] for one, other in pairs):
-            for part in parts(config):
-                if hasattr(part, "tie_word_embeddings"):
-                    part.tie_word_embeddings = False
-            self._built = built = rebuilt(base, config)
+        self._built = built = writer_for(base, state.get)
         check_builds(base, built, {name: item.tensor.shape for name, item in state.items()})
         # transformers writes a shared tensor once, which is right only for names that loading ties again.
         tied = {name for pair in built.all_tied_weights_keys.items() for name in pair}
@@ -35,7 +29,6 @@ class ModelFolder:
         }
         self.config = built.config
         self._drafts = drafts.take_over(base, built)
-        _copy_settings(base, built)
 
     def write(self, folder: Path) -> None:
         dtype = max(self._tensors.values(), key=Tensor.numel).dtype
@@ -63,6 +56,23 @@ class QuantizedFolder:
 
     def write(self, folder: Path) -> None:
         self._model.save_pretrained(folder)
+
+
+def writer_for(base: Any, weight: Callable[[str], object | None]) -> Any:
+    """Returns the model without weights whose `save_pretrained` writes the folder of `base`.
+
+    `weight` gives one object for all the names of a tied weight, and None for a name that `base` lacks.
+    """
+    config = for_saving(base.config)
+    built = rebuilt(base, config)
+    pairs = [(weight(one), weight(other)) for one, other in built.all_tied_weights_keys.items()]
+    if any(one is not other and one is not None and other is not None for one, other in pairs):
+        for part in parts(config):
+            if hasattr(part, "tie_word_embeddings"):
+                part.tie_word_embeddings = False
+        built = rebuilt(base, config)
+    _copy_settings(base, built)
+    return built
 
 
 def _copy_settings(base: Any, writer: Any) -> None:
