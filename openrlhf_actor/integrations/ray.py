@@ -2,16 +2,14 @@
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 _HOOK = "worker_process_setup_hook"
 
 
-def follow_ray_init(trust_remote_code: bool) -> None:
-    """OpenRLHF's script calls `ray.init` itself, so the set-up hook is added to that call's runtime environment."""
+def follow_ray_init(patch: Callable[[], None]) -> None:
+    """OpenRLHF's script calls `ray.init` itself, so `patch` is added to that call as the workers' set-up hook."""
     try:
         ray: Any = importlib.import_module("ray")
     except ImportError:
@@ -26,50 +24,22 @@ def follow_ray_init(trust_remote_code: bool) -> None:
     @functools.wraps(plain)
     def init(*args: Any, runtime_env: Any = None, **options: Any) -> Any:
         given = dict(runtime_env or getattr(options.get("job_config"), "runtime_env", None) or {})
-        given[_HOOK] = _setup_hook(trust_remote_code, given.get(_HOOK))
+        given[_HOOK] = _setup_hook(patch, given.get(_HOOK))
         given["env_vars"] = dict(given.get("env_vars") or {})  # Ray writes to it
         return plain(*args, runtime_env=given, **options)
 
     ray.init = init
 
 
-def _setup_hook(trust_remote_code: bool, earlier: Callable[[], None] | str | None) -> Callable[[], None]:
-    """A hook that imports nothing until the worker imports OpenRLHF's Actor.
+def _setup_hook(patch: Callable[[], None], earlier: Callable[[], None] | str | None) -> Callable[[], None]:
+    """Runs `patch`, then the user's own hook. A closure is pickled by value, so the worker imports nothing for it."""
 
-    Hooks run before Ray assigns a worker its GPUs, and in vLLM's workers too, so this one must not load PyTorch or
-    DeepSpeed. It is a closure so that it is pickled by value: importing this package would load PyTorch.
-    """
-
-    def patch_openrlhf_on_import() -> None:
-        def replace_actor() -> None:
-            importlib.import_module("openrlhf_actor.integrations.drop_in").replace_actor(trust_remote_code)
-
-        class Finder:
-            def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-                if name != "openrlhf.models.actor":
-                    return None
-                sys.meta_path.remove(self)
-                try:
-                    spec: Any = find_spec(name)
-                finally:
-                    sys.meta_path.insert(0, self)  # an import that fails may be tried again
-                load = spec.loader.exec_module
-
-                def load_and_patch(module: Any) -> None:
-                    load(module)
-                    replace_actor()
-
-                spec.loader.exec_module = load_and_patch
-                return spec
-
-        if "openrlhf.models.actor" in sys.modules:
-            replace_actor()
-        else:
-            sys.meta_path.insert(0, Finder())
+    def set_up_worker() -> None:
+        patch()
         if isinstance(earlier, str):
             module, _, function = earlier.rpartition(".")
             getattr(importlib.import_module(module), function)()
         elif earlier is not None:
             earlier()
 
-    return patch_openrlhf_on_import
+    return set_up_worker

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from openrlhf_actor.integrations import drop_in, patch_openrlhf
+from openrlhf_actor.integrations import drop_in, patch_openrlhf, ring
 
 from ..ranks import run_in_folders
 from . import stand_ins
@@ -69,8 +69,20 @@ def their_actor():
 def our_actor(patch=patch_openrlhf):
     """Undoes the patch afterwards, so that one process serves many cases."""
     from openrlhf.models import Actor as theirs
+    from openrlhf.models import model, ring_attn_utils
+    from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
+    from openrlhf.utils.deepspeed import DeepspeedStrategy
 
+    changed = {
+        model: "_get_critic_model _get_reward_model",
+        ring_attn_utils: "update_ring_attn_params RING_ATTN_GROUP",
+        ActorPPOTrainer: "broadcast_to_vllm",
+        DeepspeedStrategy: "setup_ring_attn",
+    }
     with ExitStack() as stack:
+        for owner, names in changed.items():
+            stack.enter_context(mock.patch.multiple(owner, **{name: getattr(owner, name) for name in names.split()}))
+        stack.enter_context(mock.patch.object(ring, "_postponed", []))
         stack.enter_context(mock.patch.object(sys.modules["ray"], "init"))
         stack.enter_context(mock.patch.multiple(drop_in.Actor, kinds=drop_in.Actor.kinds, trusts_remote_code=False))
         stack.enter_context(warnings.catch_warnings())

@@ -22,8 +22,13 @@ def bystander():
 
 
 def inspect(worker):
+    from openrlhf.models import model
+    from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
     from openrlhf.utils.deepspeed import DeepspeedStrategy
 
+    patched = ActorPPOTrainer.broadcast_to_vllm, DeepspeedStrategy.setup_ring_attn, model._get_critic_model
+    assert all(function.__globals__["__name__"].startswith("openrlhf_actor.") for function in patched)
+    assert not any(hasattr(function.__wrapped__, "__wrapped__") for function in patched)
     unwrapped = DeepspeedStrategy._unwrap_model(SimpleNamespace(_unwrap_model=type), worker.model)
     return isinstance(worker.model, openrlhf_actor.Actor), worker.model.trusts_remote_code, unwrapped.__name__
 

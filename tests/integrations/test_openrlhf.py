@@ -7,6 +7,8 @@ import pytest
 from ..ranks import ON_THE_CPU, selected
 from .calls import check_calls, check_patch
 from .harness import run_offline
+from .ring import check_ppo_on_a_ring, check_script_on_a_ring, check_their_value_models
+from .sync import check_sharded_export, check_sync, check_tensor_parallel_sync
 from .trainers import check_ppo, check_script
 
 pytest.importorskip("deepspeed")  # OpenRLHF itself is required: see requirements-no-deps.txt
@@ -24,6 +26,14 @@ CASES = {
     "calls, experts": partial(check_calls, "qwen3_moe", {"experts_implementation": "eager"}),
     "patch": check_patch,
     **TRAINERS,
+    "ring, sft": partial(check_script_on_a_ring, "sft", "--ds.zero_stage 3"),
+    "ring, dpo": partial(check_script_on_a_ring, "dpo", "--ds.zero_stage 2"),
+    "ring, ppo": check_ppo_on_a_ring,
+    "ring, their value models": check_their_value_models,
+    "sync, lora, zero3": partial(check_sync, "mixtral", "--ds.zero_stage 3 --ds.lora.rank 4"),
+    "sync, qlora": partial(check_sync, "llama", "--ds.zero_stage 2 --ds.lora.rank 4 --ds.load_in_4bit"),
+    "sync, tensor parallel": check_tensor_parallel_sync,
+    "export, fsdp2": check_sharded_export,
 }
 
 
