@@ -47,6 +47,8 @@ OVERRIDES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
+    "inkling2_loop_text": {"unpadded_vocab_size": 131},
+    "inkling2_text": {"unpadded_vocab_size": 131},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},

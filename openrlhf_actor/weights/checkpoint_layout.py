@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    PrefixChange,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -35,7 +33,7 @@ class CheckpointLayout:
         self.writer = writer_for(base, partial(_identity, base))
         names = list(self.writer.state_dict())
         self._dropped = {*(self.writer._keys_to_ignore_on_save or ()), *_tied_copies(base, self.writer, names)}
-        steps = [step.reverse_transform() for step in reversed(_conversions(self.writer))]
+        steps = [step.reverse_transform() for step in reversed(self.writer._weight_conversions)]
         renamings = [step for step in steps if isinstance(step, WeightRenaming)]
         converters = [step for step in steps if isinstance(step, WeightConverter)]
         self._renamed: dict[str, str] = {}
@@ -68,14 +66,6 @@ class CheckpointLayout:
                 f"The model lacks tensors that its checkpoint joins into {sorted(waiting)[:3]}; "
                 'make the config describe the model, or pass names="model".'
             )
-
-
-def _conversions(writer: Any) -> list[Any]:
-    """The steps that saving undoes: those that loaded the model, or for a built one the defaults of its type."""
-    if (steps := getattr(writer, "_weight_conversions", None)) is not None:
-        return steps
-    defaults = get_model_conversion_mapping(writer, add_legacy=False)
-    return [step for step in defaults if not isinstance(step, PrefixChange)]
 
 
 def _identity(base: Any, name: str) -> object | None:

@@ -12,6 +12,7 @@ from ..hf.clone import own_configs, rebuilt, structural_copy
 from ..hf.structure import configs
 from . import drafts
 from .config import check_builds, for_saving, parts
+from .conversions import undone_by_saving
 from .gather import Whole
 
 
@@ -72,6 +73,7 @@ def writer_for(base: Any, weight: Callable[[str], object | None]) -> Any:
                 part.tie_word_embeddings = False
         built = rebuilt(base, config)
     _copy_settings(base, built)
+    built._weight_conversions = undone_by_saving(built)
     return built
 
 

@@ -1,7 +1,9 @@
 """Compares exported tensors with the files of a saved folder."""
 
+import re
+
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ..tiny import tiny_config, tiny_model
@@ -46,3 +48,15 @@ def model_of(family, **overrides):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
     return model.eval()
+
+
+def write_as_published(model, folder, old_prefix=True):
+    """Saves with transformers, then transposes Qwen3-VL-MoE's experts and gives Gemma 3's encoder its prefix."""
+    model.save_pretrained(folder)
+    tensors = {}
+    for name, tensor in tensors_in(folder).items():
+        tensor = tensor.mT if model.config.model_type == "qwen3_vl_moe" and ".experts." in name else tensor
+        name = re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name) if old_prefix else name
+        tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return model

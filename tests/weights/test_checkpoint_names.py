@@ -11,7 +11,7 @@ from openrlhf_actor.weights import gather, weights_of_one_dtype
 
 from ..loading.helpers import saved, stir_adapter
 from ..tiny import tiny_model
-from .folders import assert_exports_what_it_saves, assert_holds, model_of, tensors_in
+from .folders import assert_exports_what_it_saves, assert_holds, model_of, tensors_in, write_as_published
 
 LORA = {"lora_rank": 4, "target_modules": "all-linear"}
 # Each with a name in its checkpoint. hrm_text's joins several of the model's tensors.
@@ -30,14 +30,19 @@ def exported(actor, dtype=None):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_built_model_and_a_loaded_one_with_an_adapter(family, tmp_path):
-    model = model_of(family)
-    model.save_pretrained(tmp_path / "stock")
+    model = write_as_published(model_of(family), tmp_path / "stock", old_prefix=False)
     assert FAMILIES[family] in tensors_in(tmp_path / "stock")
     assert_holds(tmp_path / "stock", exported(Actor(model), torch.float32))
 
     actor = stir_adapter(Actor(tmp_path / "stock", **LORA))
     actor.save_pretrained(tmp_path / "merged", merge=True)
     assert_holds(tmp_path / "merged", exported(actor))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl_moe"])
+def test_a_published_checkpoint_comes_back_in_its_own_form(family, tmp_path):
+    write_as_published(model_of(family), tmp_path)
+    assert_holds(tmp_path, exported(Actor(tmp_path, bf16=False), torch.float32))
 
 
 def test_a_tied_weight_comes_once_until_an_adapter_unties_it(tmp_path):

@@ -128,7 +128,7 @@ def check_added_tokens(folder):
 
 
 def check_qwen3_vl_moe(width, transposed, folder):
-    """Released checkpoints hold the experts transposed, and transformers writes them as the model has them."""
+    """Released checkpoints hold the experts transposed, which loading tells by their shape."""
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     text = tiny_config("qwen3_vl_moe_text", moe_intermediate_size=width, rope_parameters=rope).to_dict()
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
