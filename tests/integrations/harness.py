@@ -1,5 +1,6 @@
 """Runs OpenRLHF's own code in a test's process, with either Actor."""
 
+import gc
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,8 @@ def run_offline(cases, ranks, tmp_path_factory, backend="gloo", **environment):
 
 def _run(case, folder):
     _prepare()
+    gc.collect()
+    gc.freeze()  # DeepSpeed and OpenRLHF collect garbage many times a run, which would scan every imported module
     with torch.compiler.set_stance("force_eager"):  # OpenRLHF compiles its entropy, which takes long
         case(folder)
 
@@ -31,9 +34,12 @@ def _run(case, folder):
 @cache
 def _prepare():
     stand_ins.install_without_ray()
+    import datasets
     import deepspeed
     from openrlhf.utils.deepspeed import deepspeed as strategy
 
+    mapped = datasets.Dataset.map  # OpenRLHF would start eight processes for a few rows
+    datasets.Dataset.map = lambda self, *args, num_proc=None, **options: mapped(self, *args, **options)
     initialize = deepspeed.initialize
 
     def without_compiling(*, config, **options):

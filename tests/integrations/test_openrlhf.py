@@ -1,4 +1,4 @@
-"""Against the published OpenRLHF 0.11.2, on two CPU ranks."""
+"""Against the published OpenRLHF 0.11.2, on two CPU ranks. Other trainers' cases share the processes."""
 
 from functools import partial
 
@@ -7,6 +7,7 @@ import pytest
 from ..ranks import ON_THE_CPU, selected
 from .calls import check_calls, check_patch
 from .harness import run_offline
+from .hf_trainers import check_under_ddp
 from .ring import check_ppo_on_a_ring, check_script_on_a_ring, check_their_value_models
 from .sync import check_sharded_export, check_sync, check_tensor_parallel_sync
 from .trainers import check_ppo, check_script
@@ -34,6 +35,7 @@ CASES = {
     "sync, qlora": partial(check_sync, "llama", "--ds.zero_stage 2 --ds.lora.rank 4 --ds.load_in_4bit"),
     "sync, tensor parallel": check_tensor_parallel_sync,
     "export, fsdp2": check_sharded_export,
+    "Trainer and accelerate, ddp": check_under_ddp,
 }
 
 
