@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.hub
+CHECKS = """
+assert log_probs.shape == action_mask.shape
+assert all(p.grad.any() for p in actor.parameters())
+import openrlhf_actor
+print(openrlhf_actor.__file__)
+"""
 
 
 def run(*command, **options):
@@ -20,7 +27,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_scores_real_text(source, tmp_path):
+def test_an_installed_copy_runs_the_readme_s_example(source, tmp_path):
     clone, site, pip = tmp_path / "clone", tmp_path / "site", [sys.executable, "-m", "pip"]
     shutil.copytree(ROOT / "openrlhf_actor", clone / "openrlhf_actor", ignore=shutil.ignore_patterns("__pycache__"))
     for name in "setup.py", "pyproject.toml", "README.md":
@@ -35,16 +42,15 @@ def test_an_installed_copy_scores_real_text(source, tmp_path):
     run(*pip, "install", "--no-deps", "--target", site, target)
     assert len(list(site.rglob("*.py"))) == len(list((ROOT / "openrlhf_actor").rglob("*.py")))
 
-    script = (ROOT / "examples" / "score.py").read_text() + "\nimport openrlhf_actor; print(openrlhf_actor.__file__)"
-    printed = run(sys.executable, "-c", script, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    printed = run(sys.executable, "-c", example + CHECKS, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(site)})
     assert str(site) in printed
+
+
+def test_the_score_example_scores_real_text(monkeypatch, capsys):
+    script = str(ROOT / "examples" / "score.py")
+    monkeypatch.setattr(sys, "argv", [script])
+    runpy.run_path(script, run_name="__main__")
+    printed = capsys.readouterr().out
     paris, lyon = (float(re.search(rf"' {city}' +(\S+)", printed)[1]) for city in ("Paris", "Lyon"))
     assert lyon < -3 < -0.5 < paris
-
-
-def test_the_readme_s_code_runs():
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    names = {}
-    exec(code, names)
-    assert names["log_probs"].shape == names["action_mask"].shape
-    assert all(p.grad.any() for p in names["actor"].parameters())
