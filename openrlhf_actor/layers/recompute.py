@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -39,17 +38,17 @@ class ReplayingCheckpoint(_OnModule):
     __slots__ = ()
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        seen: switches.Switches = []
+        seen: list[switches.Snapshot] = []
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():  # a graph holds its own recomputation
                 return function(*args, **kwargs)
             if seen:
-                with switches.switched(changed) if (changed := switches.changed(seen)) else nullcontext():
+                with seen[0].replayed():
                     return function(*args, **kwargs)
             # Older modelling code checkpoints `layer.__call__` from the stack of layers.
             layer = getattr(function, "__self__", function)
-            seen.extend(switches.current(layer if isinstance(layer, nn.Module) else self.module()))
+            seen.append(switches.Snapshot(layer if isinstance(layer, nn.Module) else self.module()))
             return function(*args, **kwargs)
 
         return self.inner(run, *args, **kwargs)

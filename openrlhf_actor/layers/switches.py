@@ -1,7 +1,7 @@
 """The attributes that choose what a module computes: its mode, and which adapter weights it uses."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -30,20 +30,35 @@ def switched(switches: Switches) -> Iterator[None]:
         _set(before)
 
 
-def current(root: nn.Module) -> Switches:
-    """The switches that make `root` compute again what it would compute now."""
-    modules = all_modules(root)
-    switches: Switches = [(module, "training", module.training) for module in modules]
-    for module in [module for module in modules if module._modules and is_adapter_layer(module)]:
-        names = *_OF_AN_ADAPTER, *module.adapter_layer_names
-        switches += [(module, name, _snapshot(vars(module).get(name, _UNSET))) for name in names]
-        switches.append((module, REPLAYING, True))
-    return switches
+class Snapshot:
+    """What makes `root` compute again what it would compute now.
 
+    It is taken for every layer of every forward and lives until backward. So it holds a few flat lists: a tuple for
+    each attribute would be thousands of objects a step, which bring on Python's full garbage collections.
+    """
 
-def changed(switches: Switches) -> Switches:
-    """Those of `switches` that are not in place."""
-    return [switch for switch in switches if switch[0].__dict__.get(switch[1], _UNSET) is not switch[2]]
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = all_modules(root)
+        self._adapters = [module for module in self._modules if module._modules and is_adapter_layer(module)]
+        self._modes = [module.training for module in self._modules]
+        # peft rescales an adapter in place. A dict of plain numbers is no work for the collector.
+        self._values = [value.copy() if type(value) is dict else value for _, _, value in self._adapter_switches()]
+
+    def replayed(self) -> AbstractContextManager[None]:
+        """A block in which the switches are as they were."""
+        switches: Switches = [(layer, REPLAYING, True) for layer in self._adapters]
+        if [module.training for module in self._modules] != self._modes:
+            switches += [(module, "training", mode) for module, mode in zip(self._modules, self._modes, strict=True)]
+        for (layer, name, now), before in zip(self._adapter_switches(), self._values, strict=True):
+            if now is not before and (type(now) not in (dict, list) or now != before):
+                switches.append((layer, name, before))
+        return switched(switches) if switches else nullcontext()
+
+    def _adapter_switches(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        for layer in self._adapters:
+            attributes = vars(layer)
+            for name in *_OF_AN_ADAPTER, *layer.adapter_layer_names:
+                yield layer, name, attributes.get(name, _UNSET)
 
 
 def all_modules(root: nn.Module) -> list[Any]:
@@ -53,10 +68,6 @@ def all_modules(root: nn.Module) -> list[Any]:
         if module._modules:
             modules += [child for child in module._modules.values() if child is not None]
     return modules
-
-
-def _snapshot(value: Any) -> Any:
-    return value.copy() if type(value) in (dict, list) else value  # peft rescales an adapter in place
 
 
 def _set(switches: Switches) -> None:
