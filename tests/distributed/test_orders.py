@@ -1,6 +1,6 @@
 """Random orders of a trainer's calls on two ranks, beside one unsharded process in float64.
 
-`ORDER_SEEDS=20` runs that many orders of each case, in the place of one.
+`ORDER_SEEDS=5` runs that many orders of each case, in the place of one.
 """
 
 import copy
