@@ -18,12 +18,13 @@ def main() -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--trust-remote-code", action="store_true", help="let the Actor run a checkpoint's own code")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the models run a checkpoint's own code")
+    parser.add_argument("--value-models", action="store_true", help="replace the critic and the reward model too")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it first
     parser.add_argument("module", help="such as openrlhf.cli.train_sft")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on unchanged")
     args = parser.parse_args()
-    patch_openrlhf(trust_remote_code=args.trust_remote_code)
+    patch_openrlhf(trust_remote_code=args.trust_remote_code, value_models=args.value_models)
     sys.argv[1:] = [*([] if args.local_rank is None else [f"--local_rank={args.local_rank}"]), *args.arguments]
     runpy.run_module(args.module, run_name="__main__", alter_sys=True)
 

@@ -22,27 +22,37 @@ class Actor(actor.Actor, metaclass=_StandsForAll):
     trusts_remote_code: ClassVar[bool] = False
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        options.setdefault("trust_remote_code", self.trusts_remote_code)
-        if options.get("attn_implementation") == "flash_attention_2":  # their default, which packing also forces
-            try:
-                require("flash_attention_2")
-            except ImportError as error:
-                options["attn_implementation"] = None
-                warnings.warn(
-                    f"flash-attn 2 does not import ({error.__cause__}), so the Actor uses PyTorch's own attention.",
-                    stacklevel=2,
-                )
-        super().__init__(*args, **options)
+        super().__init__(*args, **completed(options, "Actor"))
 
 
-def replace_actor(trust_remote_code: bool) -> None:
-    """In this process, under every name that OpenRLHF's modules, or the running script, have imported it by."""
+def completed(options: dict[str, Any], built: str) -> dict[str, Any]:
+    """Returns `options` with the patch's `trust_remote_code`, and without a flash-attn 2 that does not import."""
+    options = {"trust_remote_code": Actor.trusts_remote_code, **options}
+    if options.get("attn_implementation") == "flash_attention_2":  # their default, which packing also forces
+        try:
+            require("flash_attention_2")
+        except ImportError as error:
+            options["attn_implementation"] = None
+            warnings.warn(
+                f"flash-attn 2 does not import ({error.__cause__}), so the {built} uses PyTorch's own attention.",
+                stacklevel=3,
+            )
+    return options
+
+
+def replace_actor(trust_remote_code: bool, others: tuple[type, ...]) -> None:
+    """Replaces OpenRLHF's Actor in this process. Instances of `others` then pass for Actors too."""
     theirs = openrlhf_module().Actor
-    Actor.kinds, Actor.trusts_remote_code = (*Actor.kinds, theirs), trust_remote_code
+    Actor.kinds, Actor.trusts_remote_code = (*Actor.kinds, theirs, *others), trust_remote_code
+    rebind(theirs, Actor)
+
+
+def rebind(theirs: object, ours: object) -> None:
+    """Puts `ours` under every name that OpenRLHF's modules, or the running script, have for `theirs`."""
     for name, module in list(sys.modules.items()):
         if name == "__main__" or name.partition(".")[0] == "openrlhf":
             names = getattr(module, "__dict__", {})
-            names.update({key: Actor for key, value in names.items() if value is theirs})
+            names.update({key: ours for key, value in names.items() if value is theirs})
 
 
 def openrlhf_module() -> Any:

@@ -58,6 +58,7 @@ def _finish_setup() -> None:
         except ImportError as error:
             raise ImportError(
                 f"With --ds.ring_attn_size {size}, OpenRLHF's own critic and reward model need ring_flash_attn, which "
-                f"does not import ({error}); pip install ring_flash_attn, or pass --ds.ring_attn_size 1."
+                f"does not import ({error}); pass --value-models to the launcher (value_models=True to patch_openrlhf) "
+                "to use this package's, pip install ring_flash_attn, or pass --ds.ring_attn_size 1."
             ) from error
     _postponed.clear()

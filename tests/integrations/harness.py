@@ -74,16 +74,21 @@ def their_actor():
 @contextmanager
 def our_actor(patch=patch_openrlhf):
     """Undoes the patch afterwards, so that one process serves many cases."""
-    from openrlhf.models import Actor as theirs
-    from openrlhf.models import model, ring_attn_utils
+    from openrlhf.models import actor, model, ring_attn_utils
     from openrlhf.trainer.ray.ppo_actor import ActorPPOTrainer
-    from openrlhf.utils.deepspeed import DeepspeedStrategy
+    from openrlhf.utils.deepspeed import DeepspeedStrategy, deepspeed_utils
 
+    rebound = {
+        "Actor": actor.Actor,
+        "get_llm_for_sequence_regression": model.get_llm_for_sequence_regression,
+        "offload_deepspeed_states": deepspeed_utils.offload_deepspeed_states,
+        "reload_deepspeed_states": deepspeed_utils.reload_deepspeed_states,
+    }
     changed = {
         model: "_get_critic_model _get_reward_model",
         ring_attn_utils: "update_ring_attn_params RING_ATTN_GROUP",
         ActorPPOTrainer: "broadcast_to_vllm",
-        DeepspeedStrategy: "setup_ring_attn",
+        DeepspeedStrategy: "setup_ring_attn save_model save_ckpt load_ckpt",
     }
     with ExitStack() as stack:
         for owner, names in changed.items():
@@ -98,5 +103,5 @@ def our_actor(patch=patch_openrlhf):
             yield
         finally:
             for name, module in list(sys.modules.items()):
-                if name.partition(".")[0] == "openrlhf" and vars(module).get("Actor") is drop_in.Actor:
-                    module.Actor = theirs
+                if name.partition(".")[0] == "openrlhf":
+                    vars(module).update({key: rebound[key] for key in rebound.keys() & vars(module).keys()})

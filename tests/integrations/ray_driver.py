@@ -2,12 +2,14 @@
 
 import os
 import sys
+from inspect import unwrap
 from types import SimpleNamespace
 from unittest import mock
 
 import ray
 import torch
 from openrlhf.trainer.ray.launcher import ReferenceModelActor
+from openrlhf.trainer.ray.ppo_critic import CriticModelActor
 
 import openrlhf_actor
 
@@ -31,6 +33,18 @@ def inspect(worker):
     assert not any(hasattr(function.__wrapped__, "__wrapped__") for function in patched)
     unwrapped = DeepspeedStrategy._unwrap_model(SimpleNamespace(_unwrap_model=type), worker.model)
     return isinstance(worker.model, openrlhf_actor.Actor), worker.model.trusts_remote_code, unwrapped.__name__
+
+
+def inspect_critic(worker, folder):
+    """Ray pickles a worker's class by value, so its methods have globals of their own."""
+    build = unwrap(worker.init_model_from_pretrained).__globals__["get_llm_for_sequence_regression"]
+    offload = unwrap(worker.offload_states).__globals__["offload_deepspeed_states"]
+    from openrlhf.utils.deepspeed import DeepspeedStrategy, deepspeed
+
+    patched = offload, DeepspeedStrategy.save_ckpt
+    assert all(function.__globals__["__name__"].startswith("openrlhf_actor.") for function in patched)
+    critic = build(folder, "critic", init_value_head=True, attn_implementation="flash_attention_2")
+    return isinstance(critic, openrlhf_actor.Critic) and isinstance(critic, deepspeed.Actor)
 
 
 def on_the_cpu():
@@ -77,6 +91,8 @@ def main(folder):
         torch.testing.assert_close(
             got.double(), one_at_a_time(stock(folder), sequences, mask, 0.7)[0], atol=1e-4, rtol=0
         )
+        worker_class = CriticModelActor.__ray_actor_class__  # run in the same process, since another is slow to start
+        assert ray.get(worker.__ray_call__.remote(lambda _: inspect_critic(worker_class, folder)))
         print("the worker matches")
     finally:
         ray.shutdown()

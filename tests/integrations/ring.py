@@ -168,7 +168,9 @@ def check_their_value_models(folder):
                 strategy.setup_distributed()
                 assert strategy.ring_attn_rank == dist.get_rank()
                 for _ in range(2):
-                    with pytest.raises(ImportError, match=r"ring_attn_size 2.*pip install ring_flash_attn"):
+                    with pytest.raises(
+                        ImportError, match=r"ring_attn_size 2.*--value-models.*pip install ring_flash_attn"
+                    ):
                         use(kind)
             with ring_flash_attn(mock.Mock()) as package:
                 use(kind)

@@ -11,6 +11,7 @@ from .hf_trainers import check_under_ddp
 from .ring import check_ppo_on_a_ring, check_script_on_a_ring, check_their_value_models
 from .sync import check_sharded_export, check_sync, check_tensor_parallel_sync
 from .trainers import check_ppo, check_script
+from .value_models import check_option, check_resuming, check_train_rm, check_workers
 
 pytest.importorskip("deepspeed")  # OpenRLHF itself is required: see requirements-no-deps.txt
 
@@ -31,6 +32,10 @@ CASES = {
     "ring, dpo": partial(check_script_on_a_ring, "dpo", "--ds.zero_stage 2"),
     "ring, ppo": check_ppo_on_a_ring,
     "ring, their value models": check_their_value_models,
+    "value models, the option": check_option,
+    "value models, ppo workers": check_workers,
+    "value models, resuming with lora": check_resuming,
+    "value models, train_rm": check_train_rm,
     "sync, lora, zero3": partial(check_sync, "mixtral", "--ds.zero_stage 3 --ds.lora.rank 4"),
     "sync, qlora": partial(check_sync, "llama", "--ds.zero_stage 2 --ds.lora.rank 4 --ds.load_in_4bit"),
     "sync, tensor parallel": check_tensor_parallel_sync,

@@ -30,9 +30,9 @@ LOCAL = {
 }
 
 
-def test_openrlhfs_ray_worker_builds_our_actor_and_other_workers_load_nothing(tmp_path):
+def test_openrlhfs_ray_worker_builds_our_models_and_other_workers_load_nothing(tmp_path):
     pytest.importorskip("deepspeed")
-    arguments = ["--trust-remote-code", "tests.integrations.ray_driver", str(tmp_path)]
+    arguments = ["--trust-remote-code", "--value-models", "tests.integrations.ray_driver", str(tmp_path)]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # it holds sockets, whose paths are limited
