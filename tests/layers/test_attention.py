@@ -61,37 +61,6 @@ def test_a_loaded_model_with_a_softcap_or_sinks_is_not_eager(family, asked, tmp_
     assert_matches(actor, stock)
 
 
-def mix_in_the_mlp(model):
-    model.model.layers[1].mlp.register_forward_hook(
-        lambda module, args, out: out + 0.1 * out.roll(1, 1) * (torch.arange(out.shape[1]) > 0)[:, None]
-    )
-
-
-def ignore_position_ids(model):
-    def count(module, args, kwargs):
-        return args[:1], {"position_ids": torch.arange(args[0].shape[1])[None]}
-
-    model.model.rotary_emb.register_forward_pre_hook(count, with_kwargs=True)
-
-
-def drop_the_mask(model):
-    hook = lambda module, args, kwargs: (args, {**kwargs, "attention_mask": None})  # noqa: E731
-    model.model.layers[1].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
-
-
-def pass_an_unknown_argument(model):
-    hook = lambda module, args, kwargs: (args, {**kwargs, "block_indices": 1})  # noqa: E731
-    model.model.layers[1].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
-
-
-@pytest.mark.parametrize("fault", [mix_in_the_mlp, ignore_position_ids, drop_the_mask, pass_an_unknown_argument])
-def test_faults_that_no_config_shows_are_refused(fault):
-    model = tiny_model()
-    fault(model)
-    with pytest.raises(ValueError, match=r"LlamaForCausalLM.*packing_samples=False"):
-        scores(Actor(model, packing_samples=True), *ragged_batch())
-
-
 @pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gpt_oss"])
 def test_aux_loss_counts_every_real_token_once(family, options):

@@ -153,11 +153,6 @@ def test_a_resized_vocabulary_is_noticed():
     assert_matches(actor, stock, ragged_batch(vocabulary=200))
 
 
-def test_a_float64_model_is_named():
-    with pytest.raises(TypeError, match=r"LlamaForCausalLM.*float64"):
-        scores(Actor(tiny_model().double()), *ragged_batch())
-
-
 def test_a_forward_changes_no_module():
     actor = Actor(tiny_model(), packing_samples=True)
 

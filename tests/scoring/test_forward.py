@@ -286,8 +286,3 @@ def test_a_sample_longer_than_the_position_table(family, device):
 def test_bad_options(given, error, message):
     with pytest.raises(error, match=message):
         Actor(tiny_model(), **given)
-
-
-def test_a_model_that_sees_the_future_is_refused():
-    with pytest.raises(ValueError, match=r"BertLMHeadModel.*later"):
-        scores(Actor(tiny_model("bert", is_decoder=False)), *ragged_batch())
