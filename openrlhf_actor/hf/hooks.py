@@ -24,7 +24,7 @@ def user_hooks(modules: Iterable[nn.Module]) -> set[int]:
     ]
     for module in modules:
         tables += [module._forward_hooks, module._backward_hooks, module._backward_pre_hooks]
-    return {key for table in tables for key in _users(table)}
+    return {key for table in tables for key in user_keys(table)}
 
 
 @contextmanager
@@ -35,14 +35,14 @@ def watching_logits(modules: Iterable[nn.Module]) -> Iterator[set[int]]:
     read, so this does not wait for the device.
     """
     wanting: set[int] = set()
-    hooks = [(m._forward_hooks, key, m._forward_hooks[key]) for m in modules for key in _users(m._forward_hooks)]
+    hooks = [(m._forward_hooks, key, m._forward_hooks[key]) for m in modules for key in user_keys(m._forward_hooks)]
     for table, key, hook in hooks:
         table[key] = torch.compiler.disable(partial(_run_without_logits, hook, partial(wanting.add, key)))
     try:
         yield wanting
     finally:
         for table, key, hook in hooks:
-            if key in table:  # a hook may remove itself
+            if key in table or key in wanting:  # one that removed itself and was then stopped has yet to run
                 table[key] = hook
 
 
@@ -85,7 +85,8 @@ def _run_without_logits(hook: Any, on_use: Callable[[], None], *arguments: Any) 
     return returned
 
 
-def _users(table: dict[int, Any]) -> list[int]:
+def user_keys(table: dict[int, Any]) -> list[int]:
+    """The ids of the users' hooks in one of a module's tables of hooks."""
     return [key for key, hook in table.items() if _package(hook) not in _LIBRARIES]
 
 

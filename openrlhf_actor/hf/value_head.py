@@ -22,8 +22,9 @@ class ValueHead(nn.Linear):
     """A linear layer that computes in fp32, whatever its weight's type and under autocast too."""
 
     def forward(self, hidden: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.float()
         with torch.autocast(hidden.device.type, enabled=False):
-            return nn.functional.linear(hidden.float(), self.weight.float())
+            return nn.functional.linear(hidden.float(), self.weight.float(), bias)
 
 
 @dataclass

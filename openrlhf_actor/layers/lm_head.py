@@ -32,7 +32,7 @@ class HeadRequest:
 class LMHead:
     """An output layer's `forward`. Without a request it is the layer's own."""
 
-    __slots__ = ("_delivered", "_layer", "_outputs", "_own_forward", "_request")
+    __slots__ = ("_delivered", "_layer", "_outputs", "_own_forward", "_request", "_served")
 
     def __init__(self, layer: nn.Module, own_forward: Any) -> None:
         self.__setstate__((layer, own_forward))
@@ -46,7 +46,7 @@ class LMHead:
         self._layer: Any = type(None) if layer is None else weakref.ref(layer)
         self._request: HeadRequest | None = None
         self._outputs: HeadOutputs = {}
-        self._delivered = False
+        self._served = self._delivered = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._plain(*args, **kwargs) if self._request is None else self._serve(*args, **kwargs)
@@ -69,7 +69,7 @@ class LMHead:
         try:
             yield
         finally:
-            self._request, self._outputs, self._delivered = None, {}, False
+            self._request, self._outputs, self._served, self._delivered = None, {}, False, False
 
     def collect(self, logits: Tensor) -> HeadOutputs:
         """Names the results of a `per_token` request, given the `logits` that the model returned in that block."""
@@ -96,6 +96,12 @@ class LMHead:
     def _serve(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         request: Any = self._request
         if request.rows is not None:
+            if self._served:
+                raise RuntimeError(
+                    "The output layer was called twice in one forward, as by a hook that reads logits off a hidden "
+                    "layer; register that hook before the Actor's first forward, or pass return_logits=True."
+                )
+            self._served = True
             hidden = hidden.flatten(0, 1)[request.rows.to(hidden.device)][None]
         if request.logits is not None:
             return request.logits(self._layer(), hidden)

@@ -5,6 +5,7 @@ it. The trained weights are not written, so a pending backward stays valid.
 """
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ..distributed.sharding import is_tensor_parallel
 from ..hf.clone import structural_copy
+from ..hf.hooks import user_keys
 from ..hf.structure import adapter_layers, is_adapter_layer
 from ..hf.unwrap import base_model, peeled
 from ..layers.switches import Switches
@@ -31,6 +33,7 @@ class InitialAdapter:
         self._settings: Switches = []
         self._copies: list[tuple[Any, str, Any]] = []
         self._problem = None
+        self._parts = set(self._adapter_parts())
         if is_new or not self._layers:  # a new adapter changes nothing: it is the same as none
             return
         containers = dict(_containers(base_model(model)))
@@ -44,7 +47,9 @@ class InitialAdapter:
     def why_unavailable(self, model: nn.Module) -> str | None:
         if not self._layers or not set(self._layers) <= set(adapter_layers(model)):
             return "actor.model did not have this adapter when the Actor was built"
-        if any(key not in layer._modules[name] for layer, name, frozen in self._copies for key in frozen):
+        if any(key not in layer._modules[name] for layer, name, frozen in self._copies for key in frozen) or (
+            self._copies and not self._parts <= set(self._adapter_parts())  # and another added under its name
+        ):
             return "the adapter that the Actor was built with has been deleted"
         return self._problem
 
@@ -54,6 +59,13 @@ class InitialAdapter:
         return self._settings + [
             (layer, name, _placed(frozen, layer._modules[name], places)) for layer, name, frozen in self._copies
         ]
+
+    def _adapter_parts(self) -> Iterator[nn.Module]:
+        """The modules in the layers' containers, such as each adapter's entry of `lora_A`."""
+        for layer in self._layers:
+            for name in layer.adapter_layer_names:
+                if isinstance(container := layer._modules.get(name), nn.Module):
+                    yield from map(peeled, peeled(container).children())
 
     def _copy(self, model: nn.Module, containers: dict[str, tuple[Any, str]]) -> None:
         for layer in self._layers:
@@ -127,6 +139,10 @@ def _placed(frozen: nn.Module, live: nn.Module, places: dict[nn.Module, _Place])
         return tensor.to(device or current.device, dtype or current.dtype)
 
     state = vars(new)
+    for name in "_forward_pre_hooks", "_forward_hooks":  # a user's hooks are part of the policy; an engine's are not
+        hooks = getattr(live, name)
+        state[name] = OrderedDict((key, hooks[key]) for key in user_keys(hooks))
+        state[f"{name}_with_kwargs"] = getattr(live, f"{name}_with_kwargs")
     state["_buffers"] = {name: b if b is None else like_live(name, b, None) for name, b in frozen._buffers.items()}
     state["_parameters"] = {
         name: nn.Parameter(like_live(name, p, dtype), False) if type(p) is nn.Parameter else p

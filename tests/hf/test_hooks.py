@@ -141,3 +141,33 @@ def test_a_global_hook_counts():
 
     with torch.nn.modules.module.register_module_forward_hook(double):
         assert_matches(actor, stock)
+
+
+def test_a_hook_that_removes_itself_counts_once():
+    ours, stock = twin_models()
+    actor, ids = Actor(ours), ragged_batch()[0][3:4]
+    scores(actor, ids, None)
+
+    def double_once(model):
+        handle = hook_onto(model, "model", lambda logits: (handle.remove(), logits * 2)[1])
+
+    double_once(ours), double_once(stock)
+    for _ in range(2):
+        assert_matches(actor, stock, (ids, torch.ones_like(ids)))
+    assert len(ours._forward_hooks) == 1
+
+
+@LATE
+def test_a_hook_that_calls_the_head_counts_or_raises(late):
+    ours, stock = twin_models()
+    actor = Actor(ours)
+    if late:
+        scores(actor, *ragged_batch())
+    for model in ours, stock:
+        model.model.layers[0].register_forward_hook(
+            lambda module, args, out, head=model.lm_head: out + head(out).tanh().sum(-1, keepdim=True) / 99
+        )
+    if late:
+        with pytest.raises(RuntimeError, match=r"called twice.*return_logits=True"):
+            scores(actor, *ragged_batch())
+    assert_matches(actor, stock, return_logits=late)

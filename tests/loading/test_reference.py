@@ -157,3 +157,26 @@ def test_only_a_loaded_adapter_warns_and_only_once(folder):
 def test_a_bad_choice(value, error):
     with pytest.raises(error, match=r'pass "off".*or "initial"'):
         Actor(tiny_model(), lora_rank=4).reference(adapter=value)
+
+
+def built_with_an_adapter():
+    return stir_adapter(get_peft_model(tiny_model(), LoraConfig(r=4, target_modules=["q_proj", "v_proj"]))).eval()
+
+
+def test_hooks_on_the_adapter_apply_to_the_initial_one():
+    model = built_with_an_adapter()
+    for name, module in model.named_modules():
+        if name.endswith("lora_B.default"):
+            module.register_forward_hook(lambda module, args, out: out * 5)
+    actor = Actor(model)
+    with actor.reference(adapter="initial"):
+        got = scores(actor, *ragged_batch())
+    torch.testing.assert_close(got.double(), one_at_a_time(model, *ragged_batch()), atol=1e-4, rtol=0)
+
+
+def test_another_adapter_under_the_first_one_s_name_is_noticed():
+    actor = Actor(built_with_an_adapter())
+    actor.model.delete_adapter("default")
+    actor.model.add_adapter("default", LoraConfig(r=4, target_modules=["q_proj", "v_proj"], use_dora=True))
+    with pytest.raises(ValueError, match="has been deleted"), actor.reference(adapter="initial"):
+        pass
