@@ -66,8 +66,11 @@ def fill(model: Any, adapter: SavedAdapter) -> None:
                 f"add the adapter with peft.PeftModel.from_pretrained, and pass that. peft says: {error}"
             ) from error
     prefix = ".lora_" if isinstance(adapter.config, LoraConfig) else f".{model.base_model.prefix}"
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    missing = [key for key in report.missing_keys if prefix in key and key in trained]
+    absent = set(report.missing_keys)
+    # A parameter that layers share, as VB-LoRA's bank, is filled through any one of its names.
+    filled = {id(value) for name, value in model.named_parameters(remove_duplicate=False) if name not in absent}
+    unfilled = {name for name, value in model.named_parameters() if value.requires_grad and id(value) not in filled}
+    missing = [key for key in report.missing_keys if prefix in key and key in unfilled]
     # peft renames keys as if they were an older checkpoint's, which breaks some that are right already (Laguna's).
     misnamed = {key: weights[saved] for key in missing if (saved := key.replace(".default", "")) in weights}
     if misnamed and len(misnamed) == len(missing) == len(report.unexpected_keys):
