@@ -120,6 +120,8 @@ class AdapterFolder:
         if edits := model_config.edits(config, stored):
             self._base_config, text = config, stored.get_text_config()
             config.get_text_config().vocab_size = text.vocab_size  # loading resizes after it has read the weights
+            if model_config.pads_outside(config.get_text_config()):  # it is one of the added tokens
+                config.get_text_config().pad_token_id = text.pad_token_id
             for ours, theirs in zip(model_config.parts(config), model_config.parts(stored), strict=False):
                 ours.dtype = theirs.dtype
                 if hasattr(theirs, "tie_word_embeddings"):

@@ -13,7 +13,7 @@ from ..hf.origin import checksum, origin
 from ..hf.stored import StoredWeights, stamp
 from ..hf.structure import is_value_model, output_layer
 from ..layers.lora import LEAVE_THE_BASE_ALONE
-from .config import for_saving
+from .config import for_saving, is_within
 from .gather import Whole
 from .merge import holds_merged, outermost_adapters
 from .source import Source
@@ -57,7 +57,8 @@ class Comparison:
         """Compares one tensor of the base model without its adapters."""
         owner = item.name.rpartition(".")[0]
         if item.name not in self._unseen:
-            if not self._quantized and item.name.endswith((".weight", ".bias")) and "." in owner:
+            is_head_bias = owner in self._end_names and item.name.endswith(".bias")
+            if is_head_bias or (not self._quantized and is_within(self._built, item.name)):
                 self.difference = self.difference or f"it has no {item.name}"
             return
         self._unseen.remove(item.name)

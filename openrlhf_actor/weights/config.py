@@ -2,26 +2,16 @@
 
 import copy
 import json
-import re
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from ..hf.clone import rebuilt
-from ..hf.structure import is_adapter_layer
-from ..hf.unwrap import peeled
+from .settings import HARMLESS, is_read_while_running, other_settings
 
-# Keys of a config, and attributes of a layer, that do not change a score in evaluation mode.
-_HARMLESS = re.compile(
-    r"_.*|architectures|auto_map|transformers_version|dtype|quantization_config|use_cache|return_dict|output_(attentions"
-    r"|hidden_states|router_logits)|(pad|bos|eos)_token_id|pretraining_tp|gradient_checkpointing|id2label|label2id|p"
-    r"|initializer_range|.*(dropout|pdrop|layerdrop|jitter|drop_prob|drop_path|loss_coef).*"
-)
-# What layers copy from the config as they are built, beside their float attributes.
-_COPIED = ("sliding_window", "top_k", "norm_topk_prob", "n_group", "topk_group", "layer_type", "rope_type")
-_ACTIVATIONS = ("transformers.activations", "torch.nn.modules.activation")
+_PAD = "pad_token_id"
 
 
 def parts(config: Any) -> list[Any]:
@@ -41,74 +31,80 @@ def for_saving(config: Any) -> Any:
     return config
 
 
+def buildable(base: Any) -> Any:
+    """Returns the config of `base` for saving, without a pad id that keeps it from building a model."""
+    config = for_saving(base.config)
+    if pads_outside(text := config.get_text_config()):
+        try:
+            rebuilt(base, config)
+        except (AssertionError, IndexError):  # not every model hands the id to its embedding
+            tables = (module for module in base.get_input_embeddings().modules() if hasattr(module, "padding_idx"))
+            pad, text.pad_token_id = text.pad_token_id, next((table.padding_idx for table in tables), None)
+            warnings.warn(
+                f"pad_token_id={pad} is outside the vocabulary of {text.vocab_size} and would not load, so it is not "
+                "saved. To keep it, call resize_token_embeddings.",
+                stacklevel=2,
+            )
+    return config
+
+
+def pads_outside(text: Any) -> bool:
+    """Whether the pad id of a language model's config is no row of its embedding."""
+    pad, size = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
+    return isinstance(pad, int) and isinstance(size, int) and not -size <= pad < size
+
+
 def edits(config: Any, stored: Any) -> list[tuple[int, str]]:
     """Lists the settings that may change a score and differ between two configs, each with its index in `parts`."""
     found = []
     for index, (ours, theirs) in enumerate(zip(parts(config), parts(stored), strict=False)):
         one, other = (json.loads(part.to_json_string(use_diff=False)) for part in (ours, theirs))
         keys = sorted({*one, *other} - {*ours.sub_configs, "vocab_size", "tie_word_embeddings"})
-        found += [(index, key) for key in keys if one.get(key) != other.get(key) and not _HARMLESS.fullmatch(key)]
+        found += [(index, key) for key in keys if one.get(key) != other.get(key) and not HARMLESS.fullmatch(key)]
     return found
 
 
 def in_effect(base: Any, stored: Any) -> Any:
     """Returns the config of `base`, less the edits since `stored` that came too late to reach its layers."""
-    config = for_saving(base.config)
-    for index, key in edits(config, stored):
-        if not (count := len(list(_other_settings(base, rebuilt(base, config))))):
+    config = buildable(base)
+    pairs = enumerate(zip(parts(config), parts(stored), strict=False))
+    # Some models count positions from the pad id.
+    pads = [(index, _PAD) for index, (ours, theirs) in pairs if vars(ours).get(_PAD) != vars(theirs).get(_PAD)]
+    for index, key in edits(config, stored) + pads:
+        if not (count := len(other_settings(base, built := rebuilt(base, config)))):
             break
+        if key != _PAD and is_read_while_running(built, key):
+            continue
         trial = copy.deepcopy(config)
         vars(parts(trial)[index])[key] = vars(parts(stored)[index]).get(key)
-        if len(list(_other_settings(base, rebuilt(base, trial)))) < count:
+        if len(other_settings(base, rebuilt(base, trial))) < count:
             config = trial
     return config
 
 
+def is_within(built: Any, name: str) -> bool:
+    """Whether the named tensor is part of the backbone or the head, and not of a module that is kept beside them."""
+    return name.partition(".")[0] in built._modules
+
+
 def check_builds(base: Any, built: Any, shapes: Mapping[str, torch.Size] | None) -> None:
     """Raises unless `built`, a model without weights, has the settings of `base` and tensors of these `shapes`."""
-    problems = list(_other_settings(base, built))
+    problems = other_settings(base, built)
     if shapes is not None:
         needed = built.state_dict()
-        owners = {name.rpartition(".")[0] for name, _ in built.named_parameters(remove_duplicate=False)}
         problems += [f"it has no {name}" for name in needed if name not in shapes]
         problems += [
             f"{name} has the shape {tuple(shapes[name])}, not {tuple(tensor.shape)}"
             for name, tensor in needed.items()
             if shapes.get(name, tensor.shape) != tensor.shape
         ]
-        biases = (name for name in shapes if name.endswith(".bias") and name.removesuffix(".bias") in owners)
-        problems += [f"it has {name} to spare" for name in biases if name not in needed]
-    if problems:
+        spare = [name for name in shapes if name not in needed and is_within(built, name)]
+        if getattr(base, "is_quantized", False):  # its layers have scales and the like
+            spare = [name for name in spare if name.endswith((".weight", ".bias"))]
+        problems += [f"it has {name} to spare" for name in spare]
+    if first := list(dict.fromkeys(problems))[:3]:
         raise ValueError(
-            f"The model is not the one that its config builds, so it would not load back: {'; '.join(problems[:3])}. "
-            "Make the config describe the model. Layers read it as they are built, so pass new values in model_kwargs."
+            f"The model is not the one that its config builds, so it would not load back: {'; '.join(first)}. "
+            "Make the config describe the model. Layers read it as they are built, so pass new values in model_kwargs. "
+            "Put back any module that was replaced or added, or build it in the checkpoint's own modeling code."
         )
-
-
-def _other_settings(live: nn.Module, built: nn.Module, path: str = "") -> Iterator[str]:
-    """Describes each setting in which the layers of `live` differ from those of `built`."""
-    live = peeled(live)
-    while is_adapter_layer(live):
-        wrapper: Any = live
-        live = peeled(wrapper.base_layer if "base_layer" in wrapper._modules else wrapper.original_module)
-    if type(live) is not type(built) and all(type(module).__module__ in _ACTIVATIONS for module in (live, built)):
-        yield f"{path[:-1]} is {type(live).__name__}, not {type(built).__name__}"
-    for name, value in vars(built).items():
-        ours = vars(live).get(name, value)
-        if (type(value) is float or name in _COPIED) and not _HARMLESS.fullmatch(name) and ours != value:
-            yield f"{path}{name} is {ours}, not {value}"
-    name = "original_inv_freq" if "original_inv_freq" in built._buffers else "inv_freq"  # some RoPEs rescale the latter
-    if not _same_frequencies(live._buffers.get(name), built._buffers.get(name)):
-        yield f"{path[:-1]} has other frequencies than rope_parameters gives"
-    for name, child in built.named_children():
-        if (ours := live._modules.get(name)) is not None:
-            yield from _other_settings(ours, child, f"{path}{name}.")
-
-
-def _same_frequencies(live: Tensor | None, built: Tensor | None) -> bool:
-    if live is None or built is None or live.is_meta or built.is_meta:
-        return True
-    # Casting a model rounds these buffers too, to bf16 or fp16 at worst.
-    return live.shape == built.shape and torch.allclose(
-        live.cpu().float(), built.cpu().float(), rtol=2**-7, atol=2**-24
-    )

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..hf.clone import own_configs, rebuilt, structural_copy
 from ..hf.structure import configs
 from . import drafts
-from .config import check_builds, for_saving, parts
+from .config import buildable, check_builds, pads_outside, parts
 from .conversions import undone_by_saving
 from .gather import Whole
 
@@ -45,9 +45,11 @@ class QuantizedFolder:
     """A quantized model without an adapter, ready to be written as it is."""
 
     def __init__(self, base: Any) -> None:
-        check_builds(base, rebuilt(base, for_saving(base.config)), None)
+        check_builds(base, rebuilt(base, saved := buildable(base)), None)
         self._model = model = structural_copy(base)  # saving edits the config
         own_configs(model)
+        if pads_outside(text := model.config.get_text_config()):
+            text.pad_token_id = saved.get_text_config().pad_token_id
         for config in configs(model):
             for name, value in ("use_cache", True), ("output_router_logits", False):
                 if hasattr(config, name):
@@ -64,7 +66,7 @@ def writer_for(base: Any, weight: Callable[[str], object | None]) -> Any:
 
     `weight` gives one object for all the names of a tied weight, and None for a name that `base` lacks.
     """
-    config = for_saving(base.config)
+    config = buildable(base)
     built = rebuilt(base, config)
     pairs = [(weight(one), weight(other)) for one, other in built.all_tied_weights_keys.items()]
     if any(one is not other and one is not None and other is not None for one, other in pairs):
