@@ -40,6 +40,7 @@ class Job:
     override: bool
     change: str | None  # of the base model
     added_tokens: int
+    pads: bool  # with the last token
     attach: str | None  # the adapter
     adapter: str
     merge: bool
@@ -51,12 +52,14 @@ class Job:
 
     @property
     def may_be_refused(self):
-        is_stale = self.change == "late config edit" and (not self.saves_adapter or self.source == "no folder")
+        is_stale = self.change in LATE_EDITS and (not self.saves_adapter or self.source == "no folder")
+        is_stale = is_stale or self.change == "replaced module"
         is_other_kind = self.earlier == "other kind"
         return is_stale or is_other_kind or (self.saves_adapter and self.attach == "two active")
 
 
-CHANGES = [None, "finetune", "merge", "one row", "embedding row", "untie", "late config edit"]
+LATE_EDITS = ["late config edit", "late boolean edit"]
+CHANGES = [None, "finetune", "merge", "one row", "embedding row", "untie", "replaced module", *LATE_EDITS]
 ATTACH = [None, "option", "peft", "named", "injected", "add_adapter", "second of two", "two active", "merged in place"]
 jobs = st.builds(
     Job,
@@ -66,6 +69,7 @@ jobs = st.builds(
     override=st.booleans(),
     change=st.none() | st.sampled_from(CHANGES),
     added_tokens=st.sampled_from([0, 0, 3]),
+    pads=st.booleans(),
     attach=st.sampled_from(ATTACH),
     adapter=st.sampled_from(list(ADAPTERS)),
     merge=st.sampled_from([False, False, True]),
@@ -89,6 +93,8 @@ def base_of(job, folder):
 def change(job, model):
     if job.added_tokens:
         model.resize_token_embeddings(VOCABULARY + job.added_tokens, mean_resizing=False)
+    if job.pads:
+        model.config.pad_token_id = VOCABULARY + job.added_tokens - 1
     if job.change == "finetune":
         trained(model)
     elif job.change == "merge":
@@ -102,6 +108,11 @@ def change(job, model):
         head.weight = torch.nn.Parameter(head.weight * 1.5, head.weight.requires_grad)
     elif job.change == "late config edit":
         model.config.hidden_act = "relu"
+    elif job.change == "late boolean edit":
+        name = "norm_topk_prob" if job.family == "qwen3_moe" else "mlp_bias"
+        setattr(model.config, name, not getattr(model.config, name, False))
+    elif job.change == "replaced module":
+        model.get_decoder().norm = torch.nn.LayerNorm(model.config.hidden_size, bias=False).requires_grad_(False)
 
 
 def attach(job, model):
@@ -162,5 +173,5 @@ def test_a_save_reloads_to_the_same_scores_or_writes_nothing(job):
             want = model(input_ids=ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None]).T
             got = Actor(out, bf16=False)(ids, return_logprobs=True)
         torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
-        if job.source != "no folder" and job.change in (None, "embedding row", "late config edit"):
+        if job.source != "no folder" and job.change in (None, "embedding row", *LATE_EDITS):
             assert not (out / BASE_FOLDER).exists()
