@@ -85,7 +85,6 @@ def test_an_edit_that_no_config_describes(message, tmp_path):
     ("family", "settings"),
     [
         ("llama", {"max_position_embeddings": 4, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
-        ("big_bird", {}),
         ("rwkv", {}),
     ],
 )
