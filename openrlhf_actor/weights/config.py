@@ -77,6 +77,8 @@ def in_effect(base: Any, stored: Any) -> Any:
             continue
         trial = copy.deepcopy(config)
         vars(parts(trial)[index])[key] = vars(parts(stored)[index]).get(key)
+        if key == _PAD and pads_outside(parts(trial)[index]):
+            continue
         if len(other_settings(base, rebuilt(base, trial))) < count:
             config = trial
     return config

@@ -21,7 +21,7 @@ HARMLESS = re.compile(
 _NO_SETTING = re.compile(
     r"training|inplace|name_or_path|warnings_issued|loss_type|num_labels|.*tied_weights_keys|.*_implementation"
     r"|.*cache.*|rope_deltas"  # a forward sets these
-    r"|.*vocab_size|num_embeddings|(in|out)_features"  # the weights' shapes tell these
+    r"|.*vocab_size.*|num_embeddings|(in|out)_features"  # the weights' shapes tell these
 )
 # Packages whose layers compute what the stock ones do.
 _STAND_INS = re.compile(
