@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel, get_peft_model, get_peft_model_state_dict
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
@@ -58,6 +59,18 @@ def _is_adapters(name: str, prefixes: tuple[str, ...]) -> bool:
     return name.startswith(prefixes) and name.split(".")[-2] not in ("base_layer", "original_module")
 
 
+def _check_shared_tokens(base: Any) -> None:
+    """Raises if trainable tokens reach a head that is no longer tied, where loading would not put them."""
+    for layer in base.modules():
+        if isinstance(layer, TrainableTokensLayer) and layer.tied_adapter:
+            ours, theirs = (getattr(end.get_base_layer(), "weight", None) for end in (layer, layer.tied_adapter))
+            if ours is not theirs:
+                raise ValueError(
+                    "trainable_token_indices also applies to the head, because the config ties it to the embedding, "
+                    "but the head has a weight of its own; pass merge=True."
+                )
+
+
 class AdapterFolder:
     """The adapters of `root`, on their way to `folder`. `state` holds the tensors that `adapter_needs`.
 
@@ -68,6 +81,7 @@ class AdapterFolder:
         self._base, self._active, self._folder = base_model(root), active_adapter(root), folder
         self._configs = copy.deepcopy(self._base.peft_config)
         _check_nothing_is_lost(root, state, self._configs)
+        _check_shared_tokens(self._base)
         plain, tensors = structural_copy(root), {name: item.tensor for name, item in state.items()}
         self._tensors = {name: _adapter_tensors(plain, tensors, name) for name in self._configs}
         self._model: ModelFolder | None = None
@@ -117,7 +131,7 @@ class AdapterFolder:
             if comparison.ends or name == self._active:
                 names = plain_names(base_model(self._reloaded(name, config)))
                 self._tensors[name] |= {_PREFIX + names[key]: tensor for key, tensor in comparison.ends.items()}
-        if edits := model_config.edits(config, stored):
+        if edits := model_config.edits(config, stored) + model_config.moved_positions(built, stored):
             self._base_config, text = config, stored.get_text_config()
             config.get_text_config().vocab_size = text.vocab_size  # loading resizes after it has read the weights
             if model_config.pads_outside(config.get_text_config()):  # it is one of the added tokens

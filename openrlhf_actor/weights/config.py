@@ -64,6 +64,13 @@ def edits(config: Any, stored: Any) -> list[tuple[int, str]]:
     return found
 
 
+def moved_positions(built: Any, stored: Any) -> list[tuple[int, str]]:
+    """Lists the pad id as an edit if `built` counts its positions from it, as RoBERTa does, and it has changed."""
+    tables = [module for name, module in built.named_modules() if "position" in name]
+    counts = any(getattr(table, "padding_idx", None) is not None for table in tables)
+    return [(0, _PAD)] if counts and vars(built.config).get(_PAD) != vars(stored).get(_PAD) else []
+
+
 def in_effect(base: Any, stored: Any) -> Any:
     """Returns the config of `base`, less the edits since `stored` that came too late to reach its layers."""
     config = buildable(base)

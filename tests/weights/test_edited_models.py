@@ -97,3 +97,22 @@ def test_what_a_forward_changes_is_no_edit(family, settings, tmp_path):
 def test_an_adapter_whose_layers_share_a_parameter(tmp_path):
     config = VBLoRAConfig(vector_length=8, num_vectors=8, target_modules=["q_proj", "v_proj"])
     assert_reloads(trained(get_peft_model(stock(saved(tmp_path / "base")), config)), tmp_path / "out", in_peft=False)
+
+
+def test_trainable_tokens_on_a_head_that_was_untied_by_hand_need_a_merge(tmp_path):
+    model = Actor(saved(tmp_path / "base", tie_word_embeddings=True), bf16=False).model
+    model.lm_head.weight = torch.nn.Parameter(1.5 * model.lm_head.weight)
+    model = trained(get_peft_model(model, lora(trainable_token_indices=[5, 9])))
+    with pytest.raises(ValueError, match=r"trainable_token_indices.*merge=True"):
+        Actor(model).save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    Actor(model).save_pretrained(tmp_path / "out", merge=True)
+    assert_same_scores(Actor(tmp_path / "out", bf16=False), model)
+
+
+def test_an_adapter_keeps_a_pad_id_that_positions_count_from(tmp_path):
+    base = saved(tmp_path / "base", "roberta")
+    actor = Actor(base, bf16=False, lora_rank=2, model_kwargs={"pad_token_id": 2})
+    with pytest.warns(UserWarning, match="pad_token_id"):
+        actor.save_pretrained(tmp_path / "out")
+    assert_same_scores(Actor(tmp_path / "out", bf16=False), actor.model)

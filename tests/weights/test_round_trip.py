@@ -54,6 +54,9 @@ class Job:
     def may_be_refused(self):
         is_stale = self.change in LATE_EDITS and (not self.saves_adapter or self.source == "no folder")
         is_stale = is_stale or self.change == "replaced module"
+        is_stale = is_stale or (
+            self.saves_adapter and (self.tied, self.change, self.adapter) == (True, "untie", "tokens")
+        )
         is_other_kind = self.earlier == "other kind"
         return is_stale or is_other_kind or (self.saves_adapter and self.attach == "two active")
 
