@@ -4,7 +4,6 @@ Under ZeRO-3 and FSDP that layer's weight is whole only during the layer's call,
 the layer and the model return. So per-token results are computed inside that call, and leave as the model's "logits".
 """
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from ..distributed.sharding import without_fsdp
 from ..hf.structure import output_layer
 from ..hf.unwrap import unwrapped
+from .on_module import OnModule
 
 HeadOutputs = dict[str, Tensor]  # by name, each (M, ...): one entry for each scored row
 
@@ -29,21 +29,13 @@ class HeadRequest:
     per_token: Callable[[Any, Tensor], HeadOutputs] | None = None  # likewise, for results that are not logits
 
 
-class LMHead:
+class LMHead(OnModule):
     """An output layer's `forward`. Without a request it is the layer's own."""
 
-    __slots__ = ("_delivered", "_layer", "_outputs", "_own_forward", "_request", "_served")
-
-    def __init__(self, layer: nn.Module, own_forward: Any) -> None:
-        self.__setstate__((layer, own_forward))
-
-    def __getstate__(self) -> tuple[Any, Any]:
-        return self._layer(), self._own_forward
+    __slots__ = ("_delivered", "_outputs", "_request", "_served")
 
     def __setstate__(self, state: tuple[Any, Any]) -> None:
-        layer, self._own_forward = state
-        # Weak, or the layer's weight would outlive the model until the next garbage collection.
-        self._layer: Any = type(None) if layer is None else weakref.ref(layer)
+        super().__setstate__(state)
         self._request: HeadRequest | None = None
         self._outputs: HeadOutputs = {}
         self._served = self._delivered = False
@@ -53,10 +45,10 @@ class LMHead:
 
     def why_cannot_fuse(self) -> str | None:
         """Why the layer is not just `hidden @ weight.T + bias`. Adapters and quantized layers expose `.weight` too."""
-        layer = self._layer()
+        layer = self.module()
         if type(layer).forward is not nn.Linear.forward:
             return f"the output layer is a {type(layer).__module__}.{type(layer).__name__}, not a plain nn.Linear"
-        if self._own_forward is not None:
+        if self.inner is not None:
             return "the output layer's forward has been replaced, as offloading and device_map do"
         if type(layer.weight) not in (nn.Parameter, Tensor) and not hasattr(layer.weight, "device_mesh"):
             return f"the output layer's weight is a {type(layer.weight).__name__}"
@@ -87,9 +79,9 @@ class LMHead:
             self._deliver(output)
 
     def _plain(self, *args: Any, **kwargs: Any) -> Any:
-        if self._own_forward is not None:
-            return self._own_forward(*args, **kwargs)
-        layer = self._layer()
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        layer = self.module()
         return type(layer).forward(layer, *args, **kwargs)
 
     @torch.compiler.disable
@@ -104,10 +96,10 @@ class LMHead:
             self._served = True
             hidden = hidden.flatten(0, 1)[request.rows.to(hidden.device)][None]
         if request.logits is not None:
-            return request.logits(self._layer(), hidden)
+            return request.logits(self.module(), hidden)
         if request.per_token is None:
             return self._plain(hidden, *args, **kwargs)
-        self._outputs = request.per_token(self._layer(), hidden[0])
+        self._outputs = request.per_token(self.module(), hidden[0])
         # The model scales and caps this empty tensor. Its gradient tells an engine to gather the weight for backward.
         return torch.cat([t.flatten()[:0] for t in self._floats().values()]).view(1, 1, 0)
 
@@ -132,8 +124,8 @@ def install(model: nn.Module) -> LMHead | None:
     head = vars(layer).get("forward")
     if not isinstance(head, LMHead):
         head = vars(layer)["forward"] = LMHead(layer, head)
-    elif head._layer() is not layer:  # a shallow copy of another layer
-        head = vars(layer)["forward"] = LMHead(layer, head._own_forward)
+    elif head.module() is not layer:  # a shallow copy of another layer
+        head = vars(layer)["forward"] = LMHead(layer, head.inner)
 
     hooks = root._forward_hooks
     if next(iter(hooks.values()), None) != head.deliver:  # it goes before any hook that reads the logits

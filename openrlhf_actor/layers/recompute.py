@@ -1,6 +1,5 @@
 """What checkpointing puts on a module: a checkpoint function that replays its forward, and one more `forward`."""
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,26 +9,10 @@ from torch import nn
 from transformers import Cache
 
 from . import switches
+from .on_module import OnModule
 
 
-class _OnModule:
-    """A callable that a module holds in the place of `inner`. It follows the module through deepcopy and pickle."""
-
-    __slots__ = ("inner", "module")
-
-    def __init__(self, module: nn.Module, inner: Any) -> None:
-        self.__setstate__((module, inner))
-
-    def __getstate__(self) -> tuple[Any, Any]:
-        return self.module(), self.inner
-
-    def __setstate__(self, state: tuple[Any, Any]) -> None:
-        module, self.inner = state
-        # Weak, or the module's weights would outlive the model until the next garbage collection.
-        self.module: Any = type(None) if module is None else weakref.ref(module)
-
-
-class ReplayingCheckpoint(_OnModule):
+class ReplayingCheckpoint(OnModule):
     """A checkpoint function whose recomputation sees the modes and the adapter that the forward saw.
 
     Between the two a trainer may call `train()` or `eval()`, or enter `reference()`.
@@ -54,7 +37,7 @@ class ReplayingCheckpoint(_OnModule):
         return self.inner(run, *args, **kwargs)
 
 
-class CheckpointedForward(_OnModule):
+class CheckpointedForward(OnModule):
     """A layer's `forward` that checkpoints in evaluation mode, as transformers does in training mode.
 
     Setting `training` on the layer would not do: some layers apply dropout themselves.
