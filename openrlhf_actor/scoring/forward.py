@@ -87,8 +87,8 @@ def _agree_on_call(
 ) -> _Call:
     """Checks the inputs and lays them out. The ranks that share the weights or the ring all return, or all raise."""
     hooked = bool(user_hooks(wrappers(model)))
-    if sharding.group is not None:  # the probe is collective then, so it comes before anything that may fail
-        preparation.capabilities(model, sharding, device, request.packing)
+    # With sharded weights the probe is collective, so it comes before anything that may fail.
+    probed = None if sharding.group is None else preparation.capabilities(model, sharding, device, request.packing)
     with together(sharding.group, "forward", device) as shards:
         ring = request.ring
         ring_group = None if ring is None else ring.group
@@ -96,7 +96,7 @@ def _agree_on_call(
             check_engine(model)
             check_tensor("sequences", inputs.sequences)
             media = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
-            capabilities = preparation.capabilities(model, sharding, device, request.packing)
+            capabilities = probed or preparation.capabilities(model, sharding, device, request.packing)
             request.check(capabilities)
             batch = read_batch(*inputs[:5], limits=capabilities.limits)
             batch = batch.at_last_tokens() if request.last_tokens else batch
