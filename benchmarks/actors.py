@@ -7,13 +7,15 @@ from typing import Any
 import flash_attn.ops.triton.cross_entropy  # noqa: F401  (without it OpenRLHF silently takes a slower path)
 import openrlhf.models
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from openrlhf_actor import Actor
+from openrlhf_actor.layers import liger
 
-PACKAGES = ["transformers", "peft", "liger-kernel", "bitsandbytes", "openrlhf", "flash-attn-4"]
+PACKAGES = ["transformers", "peft", "liger-kernel", "bitsandbytes", "openrlhf", "trl", "deepspeed", "flash-attn-4"]
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
@@ -28,8 +30,14 @@ def _packed_attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: 
 class Baseline(openrlhf.models.Actor):
     """Its own forward, packed. The samples' bounds are found once, where transformers would in every layer."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(_twin(model))
+    def __init__(self, model: nn.Module, lora: bool = False) -> None:
+        model = with_liger(model)
+        if lora:  # bf16 adapters, as in its DeepSpeed engine
+            model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.data = parameter.data.bfloat16()
+        super().__init__(model)
         self.packing_samples = True
         AttentionInterface.register("baseline", _packed_attention)
         self.model.set_attn_implementation("baseline")
@@ -41,13 +49,23 @@ class Baseline(openrlhf.models.Actor):
         lengths = attention_mask.sum(1)
         bounds = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
         options |= {"cu_seq_lens_q": bounds, "max_length_q": int(lengths.max())}
-        return super().forward(sequences, action_mask, attention_mask, **options)
+        with torch._dynamo.config.patch(automatic_dynamic_shapes=False):  # its entropy is fastest for exact shapes
+            return super().forward(sequences, action_mask, attention_mask, **options)
 
 
-def ours(model: nn.Module, keep_layers: int = 0, **options: Any) -> Actor:
-    actor = Actor(_twin(model), packing_samples=True, **options).train()
-    actor.gradient_checkpointing_enable(keep_layers=keep_layers)
+def ours(model: nn.Module, lora: bool = False, keep_layers: int = 0, offload: bool = False, **options: Any) -> Actor:
+    """With packing, checkpointing and Liger on, and nothing else set."""
+    options |= {"lora_rank": 16, "target_modules": "all-linear"} if lora else {}
+    actor = Actor(_twin(model), packing_samples=True, use_liger_kernel=True, **options).train()
+    actor.gradient_checkpointing_enable(keep_layers=keep_layers, offload=offload)
     return actor
+
+
+def with_liger(model: nn.Module) -> Any:
+    """A peer's model: Liger's norm, MLP and RoPE kernels in this copy alone."""
+    twin = _twin(model)
+    liger.apply(twin)
+    return twin
 
 
 def _twin(model: nn.Module) -> nn.Module:

@@ -34,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "layout.json")
     args = parser.parse_args()
-    actor = Actor(qwen_1_5b(), packing_samples=True)
+    actor = Actor(qwen_1_5b(), packing_samples=True, use_liger_kernel=True)
     sequences = torch.randint(QWEN_1_5B["vocab_size"], (ROWS, WIDTH), device="cuda")
     sequences[:, :PROMPT] = sequences[::GROUP, :PROMPT].repeat_interleave(GROUP, 0)
     mask = torch.ones_like(sequences)

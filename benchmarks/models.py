@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, Qwen2Config
 
-from openrlhf_actor import Actor
-
 QWEN_1_5B = {
     "vocab_size": 151_936,
     "hidden_size": 1536,
@@ -33,24 +31,18 @@ def _random(config: Any) -> Any:
 
 
 def qwen_1_5b(**changes: int) -> Any:
-    """With Liger's kernels, every weight trained."""
-    return Actor(_random(Qwen2Config(**QWEN_1_5B | changes)), use_liger_kernel=True).model
+    return _random(Qwen2Config(**QWEN_1_5B | changes))
 
 
-def llama_8b(quantized: bool) -> Any:
-    """With Liger's kernels, and LoRA of rank 16 on every linear layer but the head."""
-    model = _random(LlamaConfig(**LLAMA_8B))
-    if quantized:
-        nf4 = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=torch.bfloat16,
-        )
-        source = {"config": model.config, "state_dict": model.state_dict(), "dtype": torch.bfloat16}
-        model = type(model).from_pretrained(None, **source, quantization_config=nf4, device_map="cuda")
-    model = Actor(model, lora_rank=16, target_modules="all-linear", use_liger_kernel=True).model
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # as DeepSpeed's bf16 mode does
-            parameter.data = parameter.data.bfloat16()
-    return model
+def llama_8b(quantized: bool, **changes: int) -> Any:
+    model = _random(LlamaConfig(**LLAMA_8B | changes))
+    if not quantized:
+        return model
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    source = {"config": model.config, "state_dict": model.state_dict(), "dtype": torch.bfloat16}
+    return type(model).from_pretrained(None, **source, quantization_config=nf4, device_map="cuda")

@@ -1,7 +1,7 @@
 """Padded rollout batches, and what a trainer does with one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,19 +35,19 @@ def workload(name: str, vocabulary: int) -> Batch:
     return rollouts(prompt, lengths.tolist(), group, vocabulary)
 
 
-def backward(actor: nn.Module, batch: Batch) -> Tensor:
+def backward(actor: Any, batch: Batch) -> Tensor:
     """A policy-gradient loss and its gradients. The entropy is computed, as for a log."""
     log_probs, output = actor(*batch[:3], return_output=True, return_entropy=True)
     output.entropy.detach().mean()
     del output  # OpenRLHF's holds the logits
     loss = -(log_probs * batch.advantages).sum() / batch.action_mask.sum()
-    loss.backward()
+    getattr(actor.model, "backward", Tensor.backward)(loss)  # an engine's, if there is one
     return loss.detach()
 
 
-def train(actor: nn.Module, batch: Batch) -> None:
+def train(actor: Any, batch: Batch) -> None:
     backward(actor if actor.training else actor.train(), batch)
-    actor.zero_grad()
+    getattr(actor.model, "step", actor.zero_grad)()
 
 
 @torch.no_grad()

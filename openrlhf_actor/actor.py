@@ -46,6 +46,7 @@ class Actor(Facade):
         max_saved_bytes: what the head may keep from one forward for its backward.
         trust_remote_code: let the checkpoint's own code run.
         model_kwargs: further keywords for `from_pretrained`.
+        compile_layers: run the decoder layers through `torch.compile`. None does so where it pays and works.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Actor(Facade):
         max_saved_bytes: int = DEFAULT_SAVED_BYTES,
         trust_remote_code: bool = False,
         model_kwargs: dict[str, Any] | None = None,
+        compile_layers: bool | None = None,
     ) -> None:
         temperature = check_temperature("temperature", temperature)
         max_saved_bytes = check_count("max_saved_bytes", max_saved_bytes)
@@ -93,6 +95,7 @@ class Actor(Facade):
             freeze_visual_encoder=freeze_visual_encoder,
             trust_remote_code=trust_remote_code,
             model_kwargs=model_kwargs,
+            compile_layers=compile_layers,
         )
         super().__init__(pretrain_or_model, options, share_prefixes)
         self.temperature, self.max_saved_bytes = temperature, max_saved_bytes

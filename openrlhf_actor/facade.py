@@ -26,18 +26,24 @@ class Facade(nn.Module):
             raise ValueError("share_prefixes=True shares tokens of a packed batch; pass packing_samples=True as well.")
         self.model, changes = load(source, options)
         self.training = unwrapped(self.model).training
+        self.compile_layers = None if options.compile_layers is None else bool(options.compile_layers)
         self._attention = options.attention
         self._preparation = Preparation(changes)
 
     def gradient_checkpointing_enable(
-        self, gradient_checkpointing_kwargs: dict[str, Any] | None = None, *, keep_layers: int = 0
+        self,
+        gradient_checkpointing_kwargs: dict[str, Any] | None = None,
+        *,
+        keep_layers: int = 0,
+        offload: bool = False,
     ) -> None:
         """Recomputes each layer in backward, but for the last `keep_layers`. Not reentrant unless told so.
 
-        It applies whenever gradients are recorded, in evaluation mode too.
+        It applies whenever gradients are recorded, in evaluation mode too. `offload` keeps the layers' inputs in host
+        memory and runs long batches through the MLPs in tiles, for the longest sequences.
         """
         with self._preparation.reporting():
-            checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers)
+            checkpointing.enable(base_model(self.model), gradient_checkpointing_kwargs, keep_layers, offload)
 
     def gradient_checkpointing_disable(self) -> None:
         """Keeps every layer's activations for backward."""

@@ -12,7 +12,7 @@ from .distributed.errors import share
 from .distributed.sharding import Sharding
 from .hf.structure import model_name
 from .hf.unwrap import base_model
-from .layers import attention
+from .layers import attention, compilable, leaves
 from .layers.metadata import CannotPack
 from .probe import Capabilities, probe
 
@@ -47,7 +47,8 @@ class Preparation:
             sharding.release()
         self._awaits_backward = bool(sharding.fsdp_units) and torch.is_grad_enabled()
         try:
-            with self.reporting():
+            with self.reporting(), compilable.outside_inference_mode(model):
+                leaves.gather_layers_whole(model)
                 yield sharding
         finally:
             if not torch.is_grad_enabled():

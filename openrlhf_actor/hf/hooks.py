@@ -27,6 +27,17 @@ def user_hooks(modules: Iterable[nn.Module]) -> set[int]:
     return {key for table in tables for key in user_keys(table)}
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call of the module runs any hook of its own, a user's or a library's."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 @contextmanager
 def watching_logits(modules: Iterable[nn.Module]) -> Iterator[set[int]]:
     """Hides `output["logits"]` from users' forward hooks on `modules`. Yields the ids of those that wanted it.

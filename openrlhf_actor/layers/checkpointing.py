@@ -8,19 +8,23 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from .. import logs
-from ..checks import check_count
+from ..checks import check_count, check_flag
 from ..hf.structure import adapter_layers, decoder_layers, decoder_modules, has_vision, model_name, text_config
-from .recompute import CheckpointedForward, ReplayingCheckpoint
+from . import tiling
+from .compile import COMPILER
+from .layer_forward import LayerForward
+from .offload import OFFLOAD
+from .on_module import add_forward, has_forward, remove_forward
+from .recompute import FUNCTION, ReplayingCheckpoint
 from .switches import all_modules
 
-_FUNCTION = "_gradient_checkpointing_func"
-_FORWARDS = ("_old_forward", "forward")  # accelerate's device hooks call the first
 
-
-def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> None:
+def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int, offload: bool) -> None:
     """Turns checkpointing on for all decoder layers but the last `keep_layers`, in training and evaluation mode."""
     # The last layers are the ones to spare: backward frees their activations before most gradients exist.
     kept = _last_layers(model, keep_layers) if check_count("keep_layers", keep_layers) else []
+    if check_flag("offload", offload) and not decoder_layers(model):
+        raise ValueError(f"offload=True, but {model_name(model)} is not checkpointed layer by layer; pass False.")
     settings = {"use_reentrant": False, **(settings or {})}
     if settings["use_reentrant"] and (lost := _lost_when_reentrant(model)):
         raise ValueError(f"use_reentrant=True loses the gradient of {model_name(model)}'s {lost}; pass False.")
@@ -33,12 +37,14 @@ def enable(model: Any, settings: dict[str, Any] | None, keep_layers: int) -> Non
     for handle in vars(model).get("_require_grads_hooks", []):  # transformers' hooks on the embeddings
         handle.hooks_dict_ref()[handle.id] = _require_gradient
     adopt(model)
+    _set_offload(model, offload)
     if not model.training and not decoder_layers(model):
         warnings.warn(
             f"{model_name(model)} has no layers that can be checkpointed in evaluation mode; call actor.train().",
             stacklevel=3,
         )
-    logs.report(f"Layers: recomputed in backward{f', but for the last {len(kept)}' if kept else ''}.")
+    source = " from inputs in host memory" if offload else ""
+    logs.report(f"Layers: recomputed in backward{source}{f', but for the last {len(kept)}' if kept else ''}.")
 
 
 def adopt(model: Any) -> int:
@@ -48,24 +54,21 @@ def adopt(model: Any) -> int:
     """
     modules = [module for module in model.modules() if vars(module).get("gradient_checkpointing")]
     for module in modules:
-        if _FUNCTION in vars(module) and not isinstance(vars(module)[_FUNCTION], ReplayingCheckpoint):
-            vars(module)[_FUNCTION] = ReplayingCheckpoint(module, vars(module)[_FUNCTION])
+        if FUNCTION in vars(module) and not isinstance(vars(module)[FUNCTION], ReplayingCheckpoint):
+            vars(module)[FUNCTION] = ReplayingCheckpoint(module, vars(module)[FUNCTION])
     layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:
-        if not _checkpoints_in_evaluation(layer):
-            name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
-            vars(layer)[name] = CheckpointedForward(layer, vars(layer).get(name))
+        add_forward(layer, LayerForward)
     return len(layers)
 
 
 def disable(model: Any) -> None:
     """Turns checkpointing off, and gives the layers their own `forward` back."""
     getattr(model, "activation_checkpointing_disable", model.gradient_checkpointing_disable)()
+    _set_offload(model, False)
     for module in model.modules():
-        if isinstance(forward := vars(module).get("forward"), CheckpointedForward):
-            del vars(module)["forward"]
-            if forward.inner is not None:
-                vars(module)["forward"] = forward.inner
+        if COMPILER not in vars(module):
+            remove_forward(module, LayerForward)
 
 
 def is_active(model: Any) -> bool:
@@ -73,7 +76,7 @@ def is_active(model: Any) -> bool:
     modules = all_modules(model) if torch.is_grad_enabled() else []
     layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)] or modules
     return any(
-        vars(layer).get("gradient_checkpointing") and (layer.training or _checkpoints_in_evaluation(layer))
+        vars(layer).get("gradient_checkpointing") and (layer.training or has_forward(layer, LayerForward))
         for layer in layers
     )
 
@@ -86,8 +89,13 @@ def _require_gradient(embedding: nn.Module, args: Any, output: Tensor) -> Tensor
     return output + output.new_zeros(()).requires_grad_()
 
 
-def _checkpoints_in_evaluation(layer: Any) -> bool:
-    return any(isinstance(vars(layer).get(name), CheckpointedForward) for name in _FORWARDS)
+def _set_offload(model: Any, offload: bool) -> None:
+    for layer in decoder_layers(model):
+        vars(layer).pop(OFFLOAD, None)
+        tiling.uninstall(layer)
+        if offload and layer.gradient_checkpointing:
+            vars(layer)[OFFLOAD] = True
+            tiling.install(layer)
 
 
 def _lost_when_reentrant(model: Any) -> str | None:

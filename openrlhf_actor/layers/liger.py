@@ -6,7 +6,7 @@ every model of that type in the process. This sets `forward` on single layers in
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import nn
 from transformers.activations import ACT2FN
 
 from ..hf.structure import decoder_modules, model_name, text_config
+from .on_module import OnModule, forwards, set_forward
 
 _ROPE = "apply_rotary_pos_emb"
 
@@ -36,6 +37,19 @@ _FAMILIES = {
 }
 
 
+class LigerForward(OnModule):
+    """A layer's `forward` on Liger's kernels. `inner` is a function of the layer, followed by its settings."""
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.module()
+        if torch.compiler.is_compiling():  # a graph fuses the model's own code with what surrounds it
+            return type(layer).forward(layer, *args, **kwargs)
+        function, *settings = self.inner
+        return function(layer, *settings, *args, **kwargs)
+
+
 def has_device() -> bool:
     return torch.cuda.is_available()
 
@@ -46,8 +60,12 @@ def supports(model: Any) -> bool:
 
 def is_applied(model: Any) -> bool:
     """Whether `apply` has changed this model."""
-    forwards = (vars(module).get(name) for module in model.modules() for name in ("forward", "_old_forward"))
-    return any(isinstance(f, partial) and f.func.__module__ == f"{__name__}_layers" for f in forwards)
+    return any(of(module) is not None for module in model.modules())
+
+
+def of(module: nn.Module) -> "LigerForward | None":
+    """The forward that `apply` gave this module, under whatever has been put around it."""
+    return next((forward for forward in forwards(module) if isinstance(forward, LigerForward)), None)
 
 
 def check_model(model: Any) -> None:
@@ -91,8 +109,7 @@ def _layers(model: Any) -> list[Any]:
 
 
 def _set_forward(layer: nn.Module, function: Callable[..., Any], *settings: Any) -> None:
-    # A partial follows its layer through copy.deepcopy. accelerate's device hooks call `_old_forward`.
-    vars(layer)["_old_forward" if hasattr(layer, "_old_forward") else "forward"] = partial(function, layer, *settings)
+    set_forward(layer, LigerForward(layer, (function, *settings)))
 
 
 @cache

@@ -1,15 +1,21 @@
-"""What checkpointing puts on a module: a checkpoint function that replays its forward, and one more `forward`."""
+"""A checkpoint function that recomputes a module as its forward found it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache
 
 from . import switches
-from .on_module import OnModule
+from .on_module import OnModule, has_forward
+
+FUNCTION = "_gradient_checkpointing_func"  # where transformers keeps a module's checkpoint function
+
+
+class CheckpointingForward(OnModule):
+    """The base of a layer's `forward` that calls the layer's checkpoint function itself."""
+
+    __slots__ = ()
 
 
 class ReplayingCheckpoint(OnModule):
@@ -21,6 +27,11 @@ class ReplayingCheckpoint(OnModule):
     __slots__ = ()
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Older transformers checkpoints a layer's whole call, and so would run its hooks again in backward.
+        module = self.module()
+        whole_call = getattr(getattr(function, "func", None), "__self__", None) is module
+        if whole_call and has_forward(module, CheckpointingForward):
+            return function(*args, **kwargs)
         seen: list[switches.Snapshot] = []
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -31,29 +42,7 @@ class ReplayingCheckpoint(OnModule):
                     return function(*args, **kwargs)
             # Older modelling code checkpoints `layer.__call__` from the stack of layers.
             layer = getattr(function, "__self__", function)
-            seen.append(switches.Snapshot(layer if isinstance(layer, nn.Module) else self.module()))
+            seen.append(switches.Snapshot(layer if isinstance(layer, nn.Module) else module))
             return function(*args, **kwargs)
 
         return self.inner(run, *args, **kwargs)
-
-
-class CheckpointedForward(OnModule):
-    """A layer's `forward` that checkpoints in evaluation mode, as transformers does in training mode.
-
-    Setting `training` on the layer would not do: some layers apply dropout themselves.
-    """
-
-    __slots__ = ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer = self.module()
-        forward = partial(type(layer).forward, layer) if self.inner is None else self.inner
-        wanted = torch.is_grad_enabled() and layer.gradient_checkpointing and not layer.training
-        if not wanted or _has_cache(args, kwargs):
-            return forward(*args, **kwargs)
-        return layer._gradient_checkpointing_func(partial(forward, **kwargs), *args)
-
-
-def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the call writes to a cache, which a recomputation would do a second time."""
-    return bool(kwargs.get("use_cache")) or any(isinstance(value, Cache) for value in (*args, *kwargs.values()))

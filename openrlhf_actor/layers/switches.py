@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..hf.structure import is_adapter_layer
@@ -59,6 +60,16 @@ class Snapshot:
             attributes = vars(layer)
             for name in *_OF_AN_ADAPTER, *layer.adapter_layer_names:
                 yield layer, name, attributes.get(name, _UNSET)
+
+
+def refuse_foreign_recomputation(layer: nn.Module, *_: Any) -> None:
+    """Raises if checkpointing that is not this package's recomputes a policy's layer as the reference's."""
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1 or REPLAYING in vars(layer):
+        return
+    raise RuntimeError(
+        "backward() inside reference() would recompute the policy's layers with the reference's adapter; call it "
+        "after the block, or turn checkpointing on with actor.gradient_checkpointing_enable()."
+    )
 
 
 def all_modules(root: nn.Module) -> list[Any]:

@@ -63,6 +63,7 @@ class LoadOptions:
     freeze_visual_encoder: bool = False
     trust_remote_code: bool = False
     model_kwargs: dict[str, Any] | None = None
+    compile_layers: bool | None = None
     value_head: HeadOptions | None = None  # None: a language model
 
     def __post_init__(self) -> None:
@@ -72,6 +73,8 @@ class LoadOptions:
             )
         for flag in _FLAGS:
             check_flag(flag, getattr(self, flag))
+        if self.compile_layers is not None:
+            check_flag("compile_layers", self.compile_layers)
         for option in "attn_implementation", "param_dtype", "experts_implementation":
             _check_type(option, getattr(self, option), str, "a name")
         if self.param_dtype not in (None, *DTYPES):

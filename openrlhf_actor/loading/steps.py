@@ -7,7 +7,7 @@ from typing import Any
 from ..hf.encoder import freeze_encoder
 from ..hf.structure import adapter_layers, decoder_layers
 from ..hf.unwrap import base_model
-from ..layers import attention, checkpointing, liger, lm_head, lora, moe
+from ..layers import attention, checkpointing, compilable, liger, lm_head, lora, lora_linear, moe
 from . import value_head
 from .adapter import add_saved
 from .checkpoint import SavedAdapter
@@ -58,6 +58,11 @@ def _adapter(build: Build) -> str | None:
     return f"{count} have an adapter" if (count := len(adapter_layers(base))) else None
 
 
+def _lean_lora(build: Build) -> str | None:
+    count = lora_linear.install(build.base)
+    return f"{count} adapters compute in their layer's type" if count else None
+
+
 def _frozen_encoder(build: Build) -> str | None:
     if not build.options.freeze_visual_encoder:
         return None
@@ -85,6 +90,11 @@ def _checkpointing(build: Build) -> str | None:
     return f"{count} came with checkpointing on" if count else None
 
 
+def _compile(build: Build) -> str | None:
+    reason = compilable.install(build.base, build.options.compile_layers, build.options.packing_samples)
+    return reason and f"not compiled: {reason}"
+
+
 def _zero3_leaves(build: Build) -> str | None:
     count = moe.mark_leaves(build.model)
     return f"ZeRO-3 would gather each of {count} blocks of experts whole" if count else None
@@ -107,9 +117,11 @@ STEPS: list[Callable[[Build], str | None]] = [
     _attention,
     _experts_kernel,
     _adapter,
+    _lean_lora,
     _frozen_encoder,
     _liger,
     _checkpointing,
+    _compile,
     _zero3_leaves,
     _no_repacking,
     _head,

@@ -7,7 +7,6 @@ it. The trained weights are not written, so a pending backward stays valid.
 import copy
 from collections import OrderedDict
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,8 @@ from ..hf.clone import structural_copy
 from ..hf.hooks import user_keys
 from ..hf.structure import adapter_layers, is_adapter_layer
 from ..hf.unwrap import base_model, peeled
+from ..layers import liger
+from ..layers.on_module import set_forward
 from ..layers.switches import Switches
 from .gather import whole_tensors
 
@@ -109,10 +110,11 @@ def _skeleton(container: nn.Module) -> nn.Module:
         for name in "_flat_param", "_original_parameters", "_compiled_call_impl", "_hf_hook":
             state.pop(name, None)
             module._parameters.pop(name, None)
-        forward = state.pop("forward", None)
-        forward = state.pop("_old_forward", forward)
-        if isinstance(forward, partial):  # Liger's, which `_placed` binds to its copy
-            state["forward"] = forward
+        forward = liger.of(module)
+        for name in "forward", "_old_forward":
+            state.pop(name, None)
+        if forward is not None:  # `_placed` binds it to its copy
+            set_forward(module, liger.LigerForward(module, forward.inner))
     return new
 
 
@@ -152,6 +154,6 @@ def _placed(frozen: nn.Module, live: nn.Module, places: dict[nn.Module, _Place])
         name: child if child is None else _placed(child, live.get_submodule(name), places)
         for name, child in frozen._modules.items()
     }
-    if isinstance(forward := state.get("forward"), partial):
-        state["forward"] = partial(forward.func, new, *forward.args[1:])
+    if (forward := liger.of(frozen)) is not None:
+        set_forward(new, liger.LigerForward(new, forward.inner))
     return new

@@ -11,7 +11,9 @@ from torch import nn
 from ..hf.structure import adapter_layers
 from ..hf.unwrap import unwrapped
 from ..layers import lora
-from ..layers.switches import REFERENCE, REPLAYING, Switches, switched
+from ..layers.lora_linear import LeanForward
+from ..layers.on_module import has_forward
+from ..layers.switches import REFERENCE, Switches, refuse_foreign_recomputation, switched
 from .initial import InitialAdapter
 
 _SECOND_ACTOR = "load the reference as a second Actor"
@@ -53,7 +55,8 @@ class Reference:
             switches += self._initial.switches(model)
         with ExitStack() as stack, switched(switches), torch.no_grad():
             for layer in layers:
-                stack.enter_context(layer.register_forward_pre_hook(_refuse_foreign_recomputation))
+                if not has_forward(layer, LeanForward):  # which checks by itself: a hook would rule out compiling
+                    stack.enter_context(layer.register_forward_pre_hook(refuse_foreign_recomputation))
             yield
 
     def _check(self, model: nn.Module, adapter: str) -> None:
@@ -64,13 +67,3 @@ class Reference:
             raise ValueError(f'reference() {does}, but {reason}; pass adapter="initial", or {_SECOND_ACTOR}.')
         if adapter == "initial" and (reason := self._initial.why_unavailable(model)):
             raise ValueError(f"reference() {does}, but {reason}; {_SECOND_ACTOR}.")
-
-
-def _refuse_foreign_recomputation(layer: nn.Module, args: Any) -> None:
-    """Raises if checkpointing that is not this package's recomputes a policy's layer as the reference's."""
-    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1 or REPLAYING in vars(layer):
-        return
-    raise RuntimeError(
-        "backward() inside reference() would recompute the policy's layers with the reference's adapter; call it "
-        "after the block, or turn checkpointing on with actor.gradient_checkpointing_enable()."
-    )

@@ -21,6 +21,7 @@ class Recipe:
     tied: bool = False
     lora: list[str] | None = None  # target modules
     checkpointing: dict | None = None
+    offload: bool = False
     idle: bool = False  # rank 1 has no action in the second step
     ring: bool = False
     options: dict = field(default_factory=dict)
@@ -82,13 +83,13 @@ def update_error(before, got, want):
     return gradient_error({name: change[name] + excess[name] for name in want}, change)
 
 
-def check_training(engine, recipe, folder, device="cpu"):
+def check_training(engine, recipe, folder, device="cpu", after_steps=True):
     base, adapter = shared_checkpoint(folder, recipe)
     actor = Actor(adapter or base, bf16=False, temperature=0.7, ds_config=ds_config(engine), **recipe.options).train()
     if engine == "zero3":
         assert all(p.numel() == 0 for name, p in actor.named_parameters() if "lora_" not in name)
     if recipe.checkpointing is not None:
-        actor.gradient_checkpointing_enable(recipe.checkpointing)
+        actor.gradient_checkpointing_enable(recipe.checkpointing, offload=recipe.offload)
     take_step = wrap(actor, engine, device)
     oracle, first = stock(base, adapter, torch.float64), stock(base, dtype=torch.float64)
     before, steps = parameters(oracle), optimizer(oracle)
@@ -114,6 +115,8 @@ def check_training(engine, recipe, folder, device="cpu"):
     actor.save_pretrained(folder / "out")
     loaded = stock(base, folder / "out") if adapter else stock(folder / "out")
     assert update_error(before, parameters(loaded), parameters(oracle)) < 1e-4
+    if not after_steps:
+        return
     assert_same_scores(actor.eval(), loaded.to(device))
     assert_same_scores(Actor(actor.model, **recipe.options), loaded)  # built around a wrapped model
     if adapter:

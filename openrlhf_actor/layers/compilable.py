@@ -1,0 +1,53 @@
+"""Applies `compile_layers` to a model: chooses the modules that may run compiled."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..hf.structure import decoder_layers, expert_blocks, model_name
+from ..hf.unwrap import base_model
+from .compile import COMPILER, LayerCompiler
+from .layer_forward import LayerForward
+from .memory import DEPTH
+from .on_module import add_forward
+
+
+def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
+    """Lets the decoder layers run compiled, or returns why none will. Each compiles at its first call."""
+    for module in model.modules():
+        vars(module).pop(COMPILER, None)
+    if wanted is None and not (packing and torch.cuda.is_available()):
+        return "that needs packing_samples=True and a GPU, or compile_layers=True"
+    if wanted is not None and not wanted:
+        return "compile_layers=False"
+    layers = decoder_layers(model)
+    units = [unit for layer in layers for unit in _units(layer, bool(wanted))]
+    if not units:
+        if wanted:
+            raise ValueError(f"compile_layers=True, but {model_name(model)} has no decoder layers that can; pass None.")
+        return "layers with experts are left alone, unless compile_layers=True" if layers else "none were found"
+    vars(model)[COMPILER] = compiler = LayerCompiler(required=bool(wanted))
+    for unit in units:
+        vars(unit).update({COMPILER: compiler, DEPTH: len(layers)})
+        add_forward(unit, LayerForward)
+    return None
+
+
+def _units(layer: nn.Module, required: bool) -> list[nn.Module]:
+    """The layer or, if it has experts, its attention: routing depends on the data, and is recorded by hooks."""
+    if not expert_blocks(layer):
+        return [layer]
+    return [child for child in layer.children() if required and type(child).__name__.endswith("Attention")]
+
+
+@contextmanager
+def outside_inference_mode(model: nn.Module) -> Iterator[None]:
+    """Turns inference mode into `no_grad` for a model that compiles, whose graphs save tensors in every call."""
+    if not torch.is_inference_mode_enabled() or COMPILER not in vars(base_model(model)):
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,143 @@
+"""Decides, call by call, whether a decoder layer runs compiled, and says why not."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import modeling_layers
+
+from .. import logs
+from ..hf.hooks import has_global_hooks, has_hooks
+from . import graphs
+from .graphs import Keep
+from .memory import keeps_attention
+from .metadata import AttentionMetadata, PackedMask
+from .on_module import OnModule, forwards
+from .switches import REFERENCE, all_modules, refuse_foreign_recomputation
+
+COMPILER = "_openrlhf_actor_compiler"  # on each module that may run compiled
+_NARROWEST = 512  # hidden size; below it are toy models, whose runs would not repay the compilation
+_MOST_IN_A_ROW = 4  # layers that each need a graph of their own
+_PACKAGES = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.", "torch.distributed.fsdp._fully_shard")
+
+
+class LayerCompiler:
+    """One model's `compile_layers`, and the failure that ended its compilation, if any."""
+
+    def __init__(self, required: bool) -> None:
+        self.required = required
+        self.failure: str | None = None
+        self._in_a_row: set[int] = set()
+
+    def run(self, module: nn.Module, checkpointed: bool, offloaded: bool, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The module's output from the shared graph, or None if this call has to run uncompiled."""
+        values = *args, *kwargs.values()
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        mask = next((value for value in values if isinstance(value, PackedMask)), None)
+        if not isinstance(hidden, Tensor) or not self._is_a_whole_batch(hidden, mask, kwargs):
+            return None
+        if reason := self.failure or self._why_not(module, hidden, values):
+            self.say_why_not(reason)
+            return None
+        keep = Keep.PRODUCTS
+        if checkpointed:
+            # A ring's ranks must all recompute attention or all keep it, even if one of them runs uncompiled.
+            alone = mask is not None and mask.metadata.ring is None
+            keep = Keep.ATTENTION if alone and not offloaded and keeps_attention(module, hidden) else Keep.INPUT
+        before = graphs.compiled_graphs
+        try:
+            output = graphs.run(own_forward(type(module)), module, keep, args, kwargs)
+        except _failures() as error:
+            self._fail(f"{type(module).__name__} does not compile ({str(error).strip().splitlines()[0]})", error)
+            return None
+        if graphs.compiled_graphs == before or id(module) in self._in_a_row:
+            self._in_a_row.clear()
+        if graphs.compiled_graphs != before:
+            self._in_a_row.add(id(module))
+            if len(self._in_a_row) > _MOST_IN_A_ROW:
+                self._fail(f"each {type(module).__name__} needs a graph of its own", None)
+        logs.report("Layers: compiled, with one graph for each kind of layer.")
+        return output
+
+    def say_why_not(self, reason: str, expected: bool = False) -> None:
+        if self.required and not expected:
+            warnings.warn(f"compile_layers=True, but a layer runs uncompiled: {reason}.", stacklevel=2)
+        logs.report(f"Layers: not compiled: {reason}.")
+
+    def _fail(self, reason: str, cause: BaseException | None) -> None:
+        if self.required:
+            raise RuntimeError(f"compile_layers=True, but {reason}; pass compile_layers=False.") from cause
+        self.failure = reason
+        logs.logger.warning(f"Layers: not compiled from here on: {reason}.")
+
+    def _is_a_whole_batch(self, hidden: Tensor, mask: PackedMask | None, kwargs: dict[str, Any]) -> bool:
+        """Whether this is a scoring forward: not the probe, a step of sampling, or a call under another tracer."""
+        if hidden.dim() != 3 or hidden.shape[1] < 2 or kwargs.get("use_cache"):
+            return False
+        if not (self.required if mask is None else type(mask.metadata) is AttentionMetadata):
+            return False
+        return torch._dynamo.eval_frame._stance.stance != "force_eager" and not torch._C._len_torch_dispatch_stack()
+
+    def _why_not(self, module: nn.Module, hidden: Tensor, values: Any) -> str | None:
+        if not self.required and not _pays(hidden):
+            return f"that pays only on a GPU, from a hidden size of {_NARROWEST}"
+        if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+            return "torch.compile is disabled"
+        if torch.is_inference_mode_enabled():
+            return "the model was called in inference mode, and not through the Actor"
+        if other := [type(value).__name__ for value in values if not _is_constant_or_tensor(value)]:
+            return f"it is passed a {other[0]}"
+        if has_global_hooks():
+            return "a hook is registered for all modules"
+        for inner in all_modules(module):
+            if (inner is not module and has_hooks(inner)) or not _has_known_forward(inner):
+                return f"a {type(inner).__name__} has a hook, or a forward that is not its class's"
+            if REFERENCE in vars(inner):
+                refuse_foreign_recomputation(inner)
+            if not self.required and not _is_known(type(inner)):
+                return f"it holds a {type(inner).__name__}"
+            for parameter in inner._parameters.values():
+                # A graph takes the alignment of the first layer's weights for granted.
+                if parameter is not None and (parameter.data_ptr() % 16 or parameter.is_inference()):
+                    return "an engine's buffer leaves a weight unaligned, or it was loaded in inference mode"
+        return None
+
+
+def _pays(hidden: Tensor) -> bool:
+    return hidden.is_cuda and hidden.shape[2] >= _NARROWEST
+
+
+@cache
+def own_forward(kind: type[nn.Module]) -> Callable[..., Any]:
+    """The class's `forward`, without the checkpointing that newer transformers wraps around it."""
+    return inspect.unwrap(kind.forward, stop=lambda f: f.__code__.co_filename != modeling_layers.__file__)
+
+
+def _failures() -> tuple[type[Exception], ...]:
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+    from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+
+    return TorchDynamoException, FailOnRecompileLimitHit, ConstraintViolationError
+
+
+def _is_constant_or_tensor(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant_or_tensor, value))
+    return value is None or isinstance(value, Tensor | PackedMask | int | float | str)
+
+
+def _has_known_forward(module: nn.Module) -> bool:
+    state = vars(module)
+    return "forward" not in state or (
+        "_hf_hook" not in state and all(isinstance(f, OnModule) for f in forwards(module))
+    )
+
+
+@cache
+def _is_known(kind: type) -> bool:
+    return kind.__module__.startswith(_PACKAGES)

@@ -1,0 +1,128 @@
+"""The one compiled function that all decoder layers share, with its recomputation inside.
+
+Dynamo takes the layer as an argument, so layers of one kind use one graph, in every model of the process.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from enum import Enum
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from .. import logs
+from ..ops import attention  # noqa: F401  (defines the operator)
+
+_ATTENTION = torch.ops.openrlhf_actor.attention.default
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_TYPICAL_TOKENS = 16_384  # kernels are laid out for at least this many, however small the first batch is
+_DYNAMO = {
+    "recompile_limit": 256,  # for all models together; `LayerCompiler` stops one that keeps compiling
+    "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the `kernels` package sets and resets a variable
+}
+_AUTOGRAD = {
+    "donated_buffer": False,  # which rules out retain_graph
+    "force_non_lazy_backward_lowering": True,  # a backward that cannot compile shows in the forward
+}
+_INDUCTOR = {
+    "emulate_precision_casts": True,  # round where the model's code rounds, however it is fused
+    "deterministic": True,  # no timing decides the order of a sum
+    "fallback_random": True,  # PyTorch's own dropout
+    "pattern_matcher": False,  # it takes seconds, and would turn sums into products with a copied operand
+    "triton.autotune_pointwise": False,
+    "triton.mix_order_reduction": False,  # it compiles again when the token count crosses a threshold
+}
+compiled_graphs = 0  # in this process
+
+
+class Keep(Enum):
+    """What a layer saves for backward beside its input. The rest is computed again."""
+
+    INPUT = "only their input"
+    ATTENTION = "attention's result"
+    PROJECTIONS = "attention's result and projections"
+    PRODUCTS = "every matrix product"
+
+
+def _policy(keep: Keep, context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    # Never a view of a weight, which would hold on to memory that ZeRO-3 has released.
+    if op in _PRODUCTS:
+        inputs, outputs = args[-1].shape
+        widest = {Keep.INPUT: 0, Keep.ATTENTION: inputs // 16, Keep.PROJECTIONS: 2 * inputs}.get(keep, outputs)
+        saved = outputs <= widest  # which an adapter's first product is, at no cost
+    else:
+        saved = keep is not Keep.INPUT and op is _ATTENTION
+    return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.MUST_RECOMPUTE
+
+
+_CONTEXTS = {keep: partial(create_selective_checkpoint_contexts, partial(_policy, keep)) for keep in Keep}
+
+
+def _recomputed(
+    forward: Callable[..., Any], module: nn.Module, contexts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    return checkpoint(lambda: forward(module, *args, **kwargs), use_reentrant=False, context_fn=contexts)
+
+
+def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    global compiled_graphs
+    compiled_graphs += 1
+    with config.patch(_AUTOGRAD):  # type: ignore[attr-defined]
+        return compile_fx(graph, inputs, config_patches=_INDUCTOR)
+
+
+@cache
+def _function() -> Callable[..., Any]:
+    # Older PyTorch warns about any selective checkpoint in a graph.
+    logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
+    compiled = torch.compile(_recomputed, backend=lambda *args: _backend(*args), fullgraph=True, dynamic=False)
+    return torch._dynamo.config.patch(_DYNAMO)(compiled)
+
+
+def run(
+    forward: Callable[..., Any], module: nn.Module, keep: Keep, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Returns `forward(module, *args, **kwargs)` from a graph that serves any number of tokens.
+
+    The hidden states (B, T, H) are the first of `args`, or else the keyword `hidden_states`.
+    """
+    hidden = args[0] if args else kwargs["hidden_states"]
+    records = torch.is_grad_enabled() and (hidden.requires_grad or any(p.requires_grad for p in module.parameters()))
+    # A forward without gradients runs the training graph too, and drops what it saves. A graph of its own would be
+    # fused differently, and PPO's first ratio would no longer be exactly 1.
+    if not (records and hidden.requires_grad):
+        hidden = hidden.detach().requires_grad_()
+        args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+    _mark_dynamic((*args, *kwargs.values()), *hidden.shape[:2])
+    before, start = compiled_graphs, time.perf_counter()
+    with torch.enable_grad():
+        output = _function()(forward, module, _CONTEXTS[keep], args, kwargs)
+    if compiled_graphs != before:
+        seconds = time.perf_counter() - start
+        logs.logger.info(f"Layers: compiled {type(module).__name__} in {seconds:.1f} s; they keep {keep.value}.")
+    if records:
+        return output
+    return output.detach() if isinstance(output, Tensor) else tuple(t if t is None else t.detach() for t in output)
+
+
+def _mark_dynamic(values: tuple[Any, ...], rows: int, tokens: int) -> None:
+    """Marks the axes of rows and of tokens in hidden states, rotations, positions and dense masks."""
+    for value in values:
+        if isinstance(value, tuple):
+            _mark_dynamic(value, rows, tokens)
+        elif isinstance(value, Tensor):
+            has_features = value.is_floating_point() and value.dim() < 4
+            for axis, size in enumerate(value.shape[: value.dim() - has_features]):
+                if axis == 0 and size == rows > 1:
+                    torch._dynamo.mark_dynamic(value, axis)
+                elif size == tokens:  # a padded batch's attention chooses its kernel by the real length
+                    hint = max(tokens, _TYPICAL_TOKENS) if rows == 1 else None
+                    torch._dynamo.mark_dynamic(value, axis, hint_override=hint)

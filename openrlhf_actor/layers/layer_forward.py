@@ -1,0 +1,68 @@
+"""A decoder layer's `forward`: compiled or not, checkpointed or not, offloaded or not."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache
+
+from . import tiling
+from .compile import COMPILER, own_forward
+from .offload import OFFLOAD, offloading
+from .recompute import FUNCTION, CheckpointingForward, ReplayingCheckpoint
+
+
+class LayerForward(CheckpointingForward):
+    """Takes checkpointing over from transformers, in evaluation mode too, and inside the layer's hooks.
+
+    Setting `training` on the layer would not do: some layers apply dropout themselves.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        layer = self.module()
+        checkpointed = getattr(layer, "gradient_checkpointing", False)
+        if torch.compiler.is_compiling():
+            return self._uncompiled(layer, checkpointed, args, kwargs)
+        offloaded = checkpointed and OFFLOAD in vars(layer) and bool(args) and isinstance(args[0], Tensor)
+        with offloading(args[0]) if offloaded and torch.is_grad_enabled() else nullcontext():
+            if (compiler := vars(layer).get(COMPILER)) is not None:
+                if checkpointed and not _is_plain(vars(layer).get(FUNCTION)):
+                    compiler.say_why_not("it has a checkpoint function of its own")
+                elif offloaded and tiling.is_long(args[0]):
+                    compiler.say_why_not("its MLP runs in tiles", expected=True)
+                elif (output := compiler.run(layer, checkpointed, offloaded, args, kwargs)) is not None:
+                    return output
+            return self._uncompiled(layer, checkpointed, args, kwargs)
+
+    def _uncompiled(self, layer: Any, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = type(layer)
+        forward = partial(kind.forward, layer) if self.inner is None else self.inner
+        if not checkpointed or not torch.is_grad_enabled() or _has_cache(args, kwargs):
+            return forward(*args, **kwargs)
+        # In training mode newer transformers checkpoints in `forward`, and older has done so in `__call__` unless
+        # the checkpoint function is this package's.
+        function = layer._gradient_checkpointing_func
+        if layer.training and (_checkpoints_in_forward(kind) or not isinstance(function, ReplayingCheckpoint)):
+            return forward(*args, **kwargs)
+        return function(partial(forward, **kwargs), *args)
+
+
+@torch.compiler.assume_constant_result
+def _checkpoints_in_forward(kind: Any) -> bool:
+    return own_forward(kind) is not kind.forward
+
+
+def _is_plain(function: Any) -> bool:
+    """Whether it is PyTorch's `checkpoint` with no setting that a graph's own recomputation would ignore."""
+    function = function.inner if isinstance(function, ReplayingCheckpoint) else function
+    return isinstance(function, partial) and function.func is checkpoint and "context_fn" not in function.keywords
+
+
+def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call writes to a cache, which a recomputation would do a second time."""
+    return bool(kwargs.get("use_cache")) or any(isinstance(value, Cache) for value in (*args, *kwargs.values()))

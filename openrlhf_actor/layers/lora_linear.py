@@ -1,0 +1,63 @@
+"""A lean forward for peft's LoRA linear layers: it computes in the layer's own type, whatever the adapter's is."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ..hf.hooks import has_global_hooks, has_hooks
+from .on_module import OnModule, add_forward, forwards
+from .switches import REFERENCE, refuse_foreign_recomputation
+
+_KINDS = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
+_TYPES = (torch.bfloat16, torch.float32)  # in fp16 the adapter's gradients would underflow
+
+
+def install(model: nn.Module) -> int:
+    """Gives each plain or 4-bit LoRA linear layer the lean forward. Returns their number."""
+    layers = [module for module in model.modules() if (type(module).__module__, type(module).__name__) in _KINDS]
+    layers = [layer for layer in layers if all(isinstance(forward, LeanForward) for forward in forwards(layer))]
+    for layer in layers:
+        add_forward(layer, LeanForward)
+    return len(layers)
+
+
+class LeanForward(OnModule):
+    """peft casts the input to the adapter's fp32, and makes three passes over a result of that type.
+
+    This casts the adapter, as mixed precision does any weight, and adds its product into the base layer's.
+    """
+
+    __slots__ = ()
+
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        layer = self.module()
+        if not torch.compiler.is_compiling() and REFERENCE in vars(layer):
+            refuse_foreign_recomputation(layer)
+        name = None if args or kwargs or x.dtype not in _TYPES else _plain_adapter(layer)
+        if name is None or torch.is_autocast_enabled(x.device.type):
+            return type(layer).forward(layer, x, *args, **kwargs)
+        result = layer.base_layer(x.flatten(0, -2) if x.dim() > 1 else x[None])
+        down = layer.lora_A[name].weight.to(x.dtype)
+        up = (layer.lora_B[name].weight * layer.scaling[name]).to(x.dtype)
+        low = linear(layer.lora_dropout[name](x), down).view(result.shape[0], down.shape[0])
+        if torch.compiler.is_compiling() or type(layer.base_layer) is not nn.Linear:  # a graph fuses the sum
+            result = result + linear(low, up)
+        else:
+            result.addmm_(low, up.T)
+        return result.view(*x.shape[:-1], result.shape[1])
+
+
+def _plain_adapter(layer: Any) -> str | None:
+    """The layer's adapter, if just one is active and nothing watches or wraps its parts."""
+    if layer._disable_adapters or layer.merged_adapters or len(names := layer.active_adapters) != 1:
+        return None
+    name = names[0]
+    if name not in layer.lora_A or name in layer.lora_variant:
+        return None
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    if type(down) is not nn.Linear or type(up) is not nn.Linear or up.bias is not None:
+        return None
+    watched = has_global_hooks() or has_hooks(down) or has_hooks(up) or has_hooks(layer.base_layer)
+    return None if watched or "forward" in down.__dict__ or "forward" in up.__dict__ else name

@@ -1,0 +1,29 @@
+"""Compilation in tests."""
+
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager_decomp_partition
+
+from openrlhf_actor.layers import graphs, memory
+
+
+def without_code_generation(device):
+    """On a CPU, graphs are traced and split as usual and then interpreted, which saves a C++ build for each."""
+    if device != "cpu":
+        return nullcontext()
+    interpret = lambda graph, inputs, config_patches: aot_eager_decomp_partition(graph, inputs)  # noqa: E731
+    return mock.patch("torch._inductor.compile_fx.compile_fx", interpret)
+
+
+@contextmanager
+def counting_graphs():
+    """Yields a function that gives the number of layer graphs compiled so far in the block."""
+    before = graphs.compiled_graphs
+    yield lambda: graphs.compiled_graphs - before
+
+
+def tiles_of(tokens, hidden_size=32, dtype=torch.float32):
+    """Makes the card so small that an MLP takes this many tokens at once."""
+    return mock.patch.object(memory, "card_bytes", lambda device: tokens * 32 * 4 * hidden_size * dtype.itemsize)
