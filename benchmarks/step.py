@@ -41,9 +41,10 @@ SETTINGS = {
         },
     ),
     "1.5B, ZeRO-2": Setting(qwen_1_5b, {"grouped": []}, zero_stage=2),
-    "1.5B, ZeRO-3": Setting(qwen_1_5b, {"grouped": []}, zero_stage=3),
     "8B, LoRA": Setting(partial(llama_8b, quantized=False), {"grouped": [], "long": []}, lora=True),
     "8B, QLoRA": Setting(partial(llama_8b, quantized=True), {"long": []}, lora=True),
+    # Last: it replaces `torch.nn.functional.linear` for the rest of the process.
+    "1.5B, ZeRO-3": Setting(qwen_1_5b, {"grouped": []}, zero_stage=3),
 }
 
 

@@ -8,6 +8,18 @@ from torch._dynamo.backends.debugging import aot_eager_decomp_partition
 
 from openrlhf_actor.layers import graphs, memory
 
+from .oracle import ragged_batch
+from .tiny import VOCABULARY
+
+
+def varied_batches(device="cpu"):
+    """Other token counts, segment counts and longest segments; with a shared prefix and without; one sample."""
+    sequences, mask = ragged_batch(device)
+    unrelated = torch.randint(VOCABULARY, (7, 23), device=device)
+    unrelated[:, 0] = torch.arange(7)
+    ones = torch.ones_like(unrelated)
+    return [(sequences, mask), (unrelated, ones), (sequences[:2], mask[:2]), (unrelated[:1, :3], ones[:1, :3])]
+
 
 def without_code_generation(device):
     """On a CPU, graphs are traced and split as usual and then interpreted, which saves a C++ build for each."""

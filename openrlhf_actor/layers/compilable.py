@@ -11,7 +11,7 @@ from ..hf.structure import decoder_layers, expert_blocks, model_name
 from ..hf.unwrap import base_model
 from .compile import COMPILER, LayerCompiler
 from .layer_forward import LayerForward
-from .memory import DEPTH
+from .memory import note_widths
 from .on_module import add_forward
 
 
@@ -31,7 +31,8 @@ def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
         return "layers with experts are left alone, unless compile_layers=True" if layers else "none were found"
     vars(model)[COMPILER] = compiler = LayerCompiler(required=bool(wanted))
     for unit in units:
-        vars(unit).update({COMPILER: compiler, DEPTH: len(layers)})
+        vars(unit)[COMPILER] = compiler
+        note_widths(unit, len(layers))
         add_forward(unit, LayerForward)
     return None
 

@@ -14,8 +14,7 @@ from transformers import modeling_layers
 from .. import logs
 from ..hf.hooks import has_global_hooks, has_hooks
 from . import graphs
-from .graphs import Keep
-from .memory import keeps_attention
+from .memory import Keep, affordable
 from .metadata import AttentionMetadata, PackedMask
 from .on_module import OnModule, forwards
 from .switches import REFERENCE, all_modules, refuse_foreign_recomputation
@@ -48,7 +47,7 @@ class LayerCompiler:
         if checkpointed:
             # A ring's ranks must all recompute attention or all keep it, even if one of them runs uncompiled.
             alone = mask is not None and mask.metadata.ring is None
-            keep = Keep.ATTENTION if alone and not offloaded and keeps_attention(module, hidden) else Keep.INPUT
+            keep = affordable(module, hidden) if alone and not offloaded else Keep.INPUT
         before = graphs.compiled_graphs
         try:
             output = graphs.run(own_forward(type(module)), module, keep, args, kwargs)

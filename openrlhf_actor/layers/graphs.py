@@ -6,9 +6,9 @@ Dynamo takes the layer as an argument, so layers of one kind use one graph, in e
 import logging
 import time
 from collections.abc import Callable
-from enum import Enum
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from .. import logs
 from ..ops import attention  # noqa: F401  (defines the operator)
+from .memory import Keep, is_projection
 
 _ATTENTION = torch.ops.openrlhf_actor.attention.default
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -25,10 +26,7 @@ _DYNAMO = {
     "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the `kernels` package sets and resets a variable
 }
-_AUTOGRAD = {
-    "donated_buffer": False,  # which rules out retain_graph
-    "force_non_lazy_backward_lowering": True,  # a backward that cannot compile shows in the forward
-}
+_AUTOGRAD = {"force_non_lazy_backward_lowering": True}  # a backward that cannot compile shows in the forward
 _INDUCTOR = {
     "emulate_precision_casts": True,  # round where the model's code rounds, however it is fused
     "deterministic": True,  # no timing decides the order of a sum
@@ -40,21 +38,13 @@ _INDUCTOR = {
 compiled_graphs = 0  # in this process
 
 
-class Keep(Enum):
-    """What a layer saves for backward beside its input. The rest is computed again."""
-
-    INPUT = "only their input"
-    ATTENTION = "attention's result"
-    PROJECTIONS = "attention's result and projections"
-    PRODUCTS = "every matrix product"
-
-
 def _policy(keep: Keep, context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     # Never a view of a weight, which would hold on to memory that ZeRO-3 has released.
     if op in _PRODUCTS:
         inputs, outputs = args[-1].shape
-        widest = {Keep.INPUT: 0, Keep.ATTENTION: inputs // 16, Keep.PROJECTIONS: 2 * inputs}.get(keep, outputs)
-        saved = outputs <= widest  # which an adapter's first product is, at no cost
+        is_narrow = 16 * outputs <= inputs  # as an adapter's first product is, which costs no memory to speak of
+        kept = {Keep.ATTENTION: is_narrow, Keep.PROJECTIONS: is_projection(inputs, outputs), Keep.PRODUCTS: True}
+        saved = kept.get(keep, False)
     else:
         saved = keep is not Keep.INPUT and op is _ATTENTION
     return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.MUST_RECOMPUTE
@@ -71,11 +61,15 @@ def _recomputed(
 
 def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._functorch import config
+    from torch._functorch._aot_autograd import graph_compile
     from torch._inductor.compile_fx import compile_fx
 
     global compiled_graphs
     compiled_graphs += 1
-    with config.patch(_AUTOGRAD):  # type: ignore[attr-defined]
+    # Backward must not write over what was saved, or retain_graph would raise. PyTorch's setting for that,
+    # `donated_buffer`, would have to stay off for the whole process.
+    no_donations = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
+    with config.patch(_AUTOGRAD), no_donations:  # type: ignore[attr-defined]
         return compile_fx(graph, inputs, config_patches=_INDUCTOR)
 
 
@@ -85,6 +79,18 @@ def _function() -> Callable[..., Any]:
     logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
     compiled = torch.compile(_recomputed, backend=lambda *args: _backend(*args), fullgraph=True, dynamic=False)
     return torch._dynamo.config.patch(_DYNAMO)(compiled)
+
+
+@cache
+def _see_through(linear: Callable[..., Tensor]) -> None:
+    """Has graphs use PyTorch's `linear` where ZeRO-3 has put its own, which older PyTorch cannot trace."""
+
+    # That one exists to save a weight and not its transpose, which `_policy` sees to.
+    def plain(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch._C._nn.linear(input, weight, bias)
+
+    if linear.__module__ == "deepspeed.runtime.zero.linear":
+        torch.compiler.substitute_in_graph(linear, skip_signature_check=True)(plain)
 
 
 def run(
@@ -102,6 +108,7 @@ def run(
         hidden = hidden.detach().requires_grad_()
         args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
     _mark_dynamic((*args, *kwargs.values()), *hidden.shape[:2])
+    _see_through(nn.functional.linear)
     before, start = compiled_graphs, time.perf_counter()
     with torch.enable_grad():
         output = _function()(forward, module, _CONTEXTS[keep], args, kwargs)

@@ -25,9 +25,14 @@ class LayerForward(CheckpointingForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layer = self.module()
+        if not torch.compiler.is_compiling():
+            return self._dispatch(layer, args, kwargs)
+        if COMPILER in layer.__dict__ or OFFLOAD in layer.__dict__:  # a user's torch.compile leaves the layer to us
+            return self._dispatch_untraced(layer, args, kwargs)
+        return self._uncompiled(layer, getattr(layer, "gradient_checkpointing", False), args, kwargs)
+
+    def _dispatch(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         checkpointed = getattr(layer, "gradient_checkpointing", False)
-        if torch.compiler.is_compiling():
-            return self._uncompiled(layer, checkpointed, args, kwargs)
         offloaded = checkpointed and OFFLOAD in vars(layer) and bool(args) and isinstance(args[0], Tensor)
         with offloading(args[0]) if offloaded and torch.is_grad_enabled() else nullcontext():
             if (compiler := vars(layer).get(COMPILER)) is not None:
@@ -38,6 +43,8 @@ class LayerForward(CheckpointingForward):
                 elif (output := compiler.run(layer, checkpointed, offloaded, args, kwargs)) is not None:
                     return output
             return self._uncompiled(layer, checkpointed, args, kwargs)
+
+    _dispatch_untraced = torch.compiler.disable(_dispatch)
 
     def _uncompiled(self, layer: Any, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = type(layer)

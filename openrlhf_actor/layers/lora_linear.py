@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..hf.hooks import has_global_hooks, has_hooks
+from ..ops.lora import lora_linear
 from .on_module import OnModule, add_forward, forwards
 from .switches import REFERENCE, refuse_foreign_recomputation
 
@@ -38,15 +39,21 @@ class LeanForward(OnModule):
         name = None if args or kwargs or x.dtype not in _TYPES else _plain_adapter(layer)
         if name is None or torch.is_autocast_enabled(x.device.type):
             return type(layer).forward(layer, x, *args, **kwargs)
-        result = layer.base_layer(x.flatten(0, -2) if x.dim() > 1 else x[None])
+        base, dropout, rows = layer.base_layer, layer.lora_dropout[name], x.reshape(-1, x.shape[-1])
         down = layer.lora_A[name].weight.to(x.dtype)
         up = (layer.lora_B[name].weight * layer.scaling[name]).to(x.dtype)
-        low = linear(layer.lora_dropout[name](x), down).view(result.shape[0], down.shape[0])
-        if torch.compiler.is_compiling() or type(layer.base_layer) is not nn.Linear:  # a graph fuses the sum
-            result = result + linear(low, up)
+        is_plain, is_compiling = type(base) is nn.Linear, torch.compiler.is_compiling()
+        if is_plain and not is_compiling:
+            result = base(rows).addmm_(linear(dropout(rows), down), up.T)
+        elif is_plain and type(dropout) is nn.Identity and _is_frozen(base):
+            result = lora_linear(rows, base.weight, base.bias, down, up)
         else:
-            result.addmm_(low, up.T)
+            result = base(rows) + linear(linear(dropout(rows), down), up)
         return result.view(*x.shape[:-1], result.shape[1])
+
+
+def _is_frozen(base: nn.Linear) -> bool:
+    return not base.weight.requires_grad and (base.bias is None or not base.bias.requires_grad)
 
 
 def _plain_adapter(layer: Any) -> str | None:
@@ -59,5 +66,5 @@ def _plain_adapter(layer: Any) -> str | None:
     down, up = layer.lora_A[name], layer.lora_B[name]
     if type(down) is not nn.Linear or type(up) is not nn.Linear or up.bias is not None:
         return None
-    watched = has_global_hooks() or has_hooks(down) or has_hooks(up) or has_hooks(layer.base_layer)
-    return None if watched or "forward" in down.__dict__ or "forward" in up.__dict__ else name
+    parts = layer.base_layer, down, up, layer.lora_dropout[name]
+    return None if has_global_hooks() or any(has_hooks(part) or "forward" in part.__dict__ for part in parts) else name

@@ -1,16 +1,43 @@
 """How a layer trades time for memory. Only shapes and the card's size decide, so ranks and forwards agree."""
 
+from enum import Enum
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-DEPTH = "_openrlhf_actor_depth"  # on a decoder layer: how many the model has
+_WIDTHS = "_openrlhf_actor_kept_widths"  # on a decoder layer
 
 
-def keeps_attention(layer: nn.Module, hidden: Tensor) -> bool:
-    """Whether attention's results in all layers, about as large as their inputs, fit in a tenth of the card."""
-    return vars(layer)[DEPTH] * hidden.nbytes <= card_bytes(hidden.device) // 10
+class Keep(Enum):
+    """What a compiled layer saves for backward beside its input. The rest is computed again."""
+
+    INPUT = "only their input"
+    ATTENTION = "attention's result"
+    PROJECTIONS = "attention's result and projections"
+    PRODUCTS = "every matrix product"
+
+
+def is_projection(inputs: int, outputs: int) -> bool:
+    """Whether a product of these widths is one of attention's, and not an MLP's wide one."""
+    return outputs <= 2 * inputs
+
+
+def note_widths(layer: nn.Module, depth: int) -> None:
+    """Records what `depth` such layers would keep for each token, for `affordable`."""
+    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
+    # The MLP's last product is counted and need not be kept; it stands for attention's result.
+    widths = [linear.out_features for linear in linears if is_projection(linear.in_features, linear.out_features)]
+    vars(layer)[_WIDTHS] = depth, sum(widths)
+
+
+def affordable(layer: nn.Module, hidden: Tensor) -> Keep:
+    """The most that all checkpointed layers together can keep of `hidden` (B, T, H) in a tenth of the card."""
+    depth, projections = vars(layer)[_WIDTHS]
+    width = card_bytes(hidden.device) // (10 * depth * hidden.shape[:2].numel() * hidden.element_size())
+    if width < hidden.shape[2]:
+        return Keep.INPUT
+    return Keep.PROJECTIONS if hidden.shape[2] < projections <= width else Keep.ATTENTION
 
 
 def tile_tokens(hidden: Tensor) -> int:

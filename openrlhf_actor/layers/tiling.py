@@ -33,7 +33,7 @@ class TiledForward(OnModule):
             logs.report(f"Layers: a {type(module).__name__} is not tiled: something inside it is hooked or sharded.")
             return forward(*args)
         length = max(1, tile_tokens(args[0]) // args[0].shape[:-2].numel())
-        *first, last = zip(*(tensor.split(length, -2) for tensor in args), strict=True)
+        *first, last = zip(*(map(Tensor.contiguous, tensor.split(length, -2)) for tensor in args), strict=True)
         run = forward
         if torch.is_grad_enabled():
             run = partial(ReplayingCheckpoint(module, partial(checkpoint, use_reentrant=False)), forward)

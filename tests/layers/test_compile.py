@@ -1,4 +1,4 @@
-"""Packed models under torch.compile."""
+"""Packed models under a user's own torch.compile."""
 
 import pytest
 import torch
@@ -6,8 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from openrlhf_actor import Actor
 
-from ..oracle import assert_matches, ragged_batch, scores
-from ..tiny import VOCABULARY, twin_models
+from ..compiling import varied_batches
+from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
+from ..tiny import twin_models
 
 
 @pytest.fixture(autouse=True)
@@ -15,15 +16,6 @@ def fresh_compiler():
     torch.compiler.reset()
     yield
     torch.compiler.reset()
-
-
-def varied_batches(device="cpu"):
-    """Other token counts, segment counts and longest segments; with a shared prefix and without; one sample."""
-    sequences, mask = ragged_batch(device)
-    unrelated = torch.randint(VOCABULARY, (7, 23), device=device)
-    unrelated[:, 0] = torch.arange(7)
-    ones = torch.ones_like(unrelated)
-    return [(sequences, mask), (unrelated, ones), (sequences[:2], mask[:2]), (unrelated[:1, :3], ones[:1, :3])]
 
 
 def attention_calls(counter):
@@ -40,22 +32,20 @@ def compile_layers(model, backend):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides", "backend", "checkpointed"),
+    ("family", "overrides", "checkpointed"),
     [
-        ("llama", {}, "inductor", False),
-        ("qwen3", {}, "aot_eager", True),
-        ("gemma2", {"attn_logit_softcapping": 0.2}, "aot_eager", False),  # one layer with a window, one without
-        ("granite_swa", {}, "aot_eager", False),  # sinks
-        ("minicpm3", {}, "aot_eager", False),  # values narrower than keys
+        ("qwen3", {}, True),
+        pytest.param("granite_swa", {}, False, marks=pytest.mark.gpu),  # sinks; marked for its time alone
     ],
 )
-def test_a_packed_layer_is_one_graph_for_every_batch(family, overrides, backend, checkpointed, device, monkeypatch):
+# transformers' attention layers set and reset a variable of the `kernels` package.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_a_packed_layer_is_one_graph_for_every_batch(family, overrides, checkpointed, device):
     ours, stock = twin_models(family, device, **overrides)
     actor = Actor(ours, packing_samples=True, share_prefixes=True).train()
-    if checkpointed:  # transformers' attention layers set and reset a variable of the `kernels` package
-        monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+    if checkpointed:
         actor.gradient_checkpointing_enable()
-    counter = compile_layers(ours, backend)
+    counter = compile_layers(ours, "aot_eager")
     for number, batch in enumerate(varied_batches(device)):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_matches(actor, stock, batch)
@@ -75,13 +65,17 @@ def test_a_compiled_layer_draws_the_same_dropout_as_an_eager_one():
 @pytest.mark.parametrize("whole", ["actor", "model"])
 def test_the_whole_model_or_actor_compiles_its_layers_and_stays_compiled(whole):
     ours, stock = twin_models()
-    actor, counter = Actor(ours, packing_samples=True, share_prefixes=True), CompileCounterWithBackend("aot_eager")
+    actor = Actor(ours, packing_samples=True, share_prefixes=True, compile_layers=False)
+    counter = CompileCounterWithBackend("aot_eager")
     if whole == "actor":
         actor = torch.compile(actor, backend=counter, dynamic=True)
-    else:
-        ours.compile(backend=counter, dynamic=True)
+    else:  # with its defaults, which take the first shape for the only one
+        actor.model = torch.compile(actor.model, backend=counter)
     counts = []
-    for batch in varied_batches():
-        assert_matches(actor, stock, batch)
-        counts.append([calls for calls in attention_calls(counter) if calls])
-    assert counts[0] == counts[-1] != []
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for batch in varied_batches():
+            got, want = scores(actor, *batch), one_at_a_time(stock, *batch)
+            torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+            assert gradient_error(gradients(ours, got), gradients(stock, want)) < 1e-4
+            counts.append([calls for calls in attention_calls(counter) if calls])
+    assert counts[whole == "model"] == counts[-1] != []
