@@ -18,15 +18,18 @@ def about(topic, log):
 def test_each_actor_says_everything_once():
     for _ in range(2):
         with logged() as log:
-            actor = Actor(tiny_model("mixtral"), packing_samples=True, lora_rank=2, target_modules=["q_proj"]).train()
+            options = {"lora_rank": 2, "target_modules": ["q_proj"], "compile_layers": False}
+            actor = Actor(tiny_model("mixtral"), packing_samples=True, **options).train()
             actor.gradient_checkpointing_enable(keep_layers=1)
             for rows in 6, 3, 2:
                 scores(actor, *(t[:rows] for t in ragged_batch())).sum().backward()
         assert log == [
             "Layers: attention runs over packed segments.",
             "Layers: 2 have an adapter.",
+            "Layers: 2 adapters compute in their layer's type.",
             "Layers: norms and MLPs run transformers' code, not Liger's faster kernels: "
             "they need use_liger_kernel=True and a GPU.",
+            "Layers: not compiled: compile_layers=False.",
             "Layers: ZeRO-3 would gather each of 2 blocks of experts whole.",
             "Layers: the output layer takes the Actor's requests.",
             "Layers: recomputed in backward, but for the last 1.",

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from transformers import modeling_layers
 from .. import logs
 from ..hf.hooks import has_global_hooks, has_hooks
 from . import graphs
-from .memory import Keep, affordable
+from .memory import Keep, affordable, is_long
 from .metadata import AttentionMetadata, PackedMask
 from .on_module import OnModule, forwards
 from .switches import REFERENCE, all_modules, refuse_foreign_recomputation
@@ -40,6 +40,9 @@ class LayerCompiler:
         mask = next((value for value in values if isinstance(value, PackedMask)), None)
         if not isinstance(hidden, Tensor) or not self._is_a_whole_batch(hidden, mask, kwargs):
             return None
+        if is_long(hidden) and (offloaded or not self.required):
+            logs.report("Layers: not compiled for the longest batches, which take less memory so.")
+            return None
         if reason := self.failure or self._why_not(module, hidden, values):
             self.say_why_not(reason)
             return None
@@ -48,9 +51,9 @@ class LayerCompiler:
             # A ring's ranks must all recompute attention or all keep it, even if one of them runs uncompiled.
             alone = mask is not None and mask.metadata.ring is None
             keep = affordable(module, hidden) if alone and not offloaded else Keep.INPUT
-        before = graphs.compiled_graphs
+        before, kind = graphs.compiled_graphs, cast(Any, type(module))
         try:
-            output = graphs.run(own_forward(type(module)), module, keep, args, kwargs)
+            output = graphs.run(own_forward(kind), module, keep, args, kwargs)
         except _failures() as error:
             self._fail(f"{type(module).__name__} does not compile ({str(error).strip().splitlines()[0]})", error)
             return None
@@ -63,8 +66,8 @@ class LayerCompiler:
         logs.report("Layers: compiled, with one graph for each kind of layer.")
         return output
 
-    def say_why_not(self, reason: str, expected: bool = False) -> None:
-        if self.required and not expected:
+    def say_why_not(self, reason: str) -> None:
+        if self.required:
             warnings.warn(f"compile_layers=True, but a layer runs uncompiled: {reason}.", stacklevel=2)
         logs.report(f"Layers: not compiled: {reason}.")
 
@@ -98,7 +101,7 @@ class LayerCompiler:
                 return f"a {type(inner).__name__} has a hook, or a forward that is not its class's"
             if REFERENCE in vars(inner):
                 refuse_foreign_recomputation(inner)
-            if not self.required and not _is_known(type(inner)):
+            if not self.required and not type(inner).__module__.startswith(_PACKAGES):
                 return f"it holds a {type(inner).__name__}"
             for parameter in inner._parameters.values():
                 # A graph takes the alignment of the first layer's weights for granted.
@@ -135,8 +138,3 @@ def _has_known_forward(module: nn.Module) -> bool:
     return "forward" not in state or (
         "_hf_hook" not in state and all(isinstance(f, OnModule) for f in forwards(module))
     )
-
-
-@cache
-def _is_known(kind: type) -> bool:
-    return kind.__module__.startswith(_PACKAGES)

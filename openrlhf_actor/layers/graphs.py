@@ -68,8 +68,8 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     compiled_graphs += 1
     # Backward must not write over what was saved, or retain_graph would raise. PyTorch's setting for that,
     # `donated_buffer`, would have to stay off for the whole process.
-    no_donations = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
-    with config.patch(_AUTOGRAD), no_donations:  # type: ignore[attr-defined]
+    no_donations: Any = mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
+    with config.patch(_AUTOGRAD), no_donations:
         return compile_fx(graph, inputs, config_patches=_INDUCTOR)
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
-from . import tiling
 from .compile import COMPILER, own_forward
 from .offload import OFFLOAD, offloading
 from .recompute import FUNCTION, CheckpointingForward, ReplayingCheckpoint
@@ -38,8 +37,6 @@ class LayerForward(CheckpointingForward):
             if (compiler := vars(layer).get(COMPILER)) is not None:
                 if checkpointed and not _is_plain(vars(layer).get(FUNCTION)):
                     compiler.say_why_not("it has a checkpoint function of its own")
-                elif offloaded and tiling.is_long(args[0]):
-                    compiler.say_why_not("its MLP runs in tiles", expected=True)
                 elif (output := compiler.run(layer, checkpointed, offloaded, args, kwargs)) is not None:
                     return output
             return self._uncompiled(layer, checkpointed, args, kwargs)

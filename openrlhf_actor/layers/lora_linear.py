@@ -42,8 +42,8 @@ class LeanForward(OnModule):
         base, dropout, rows = layer.base_layer, layer.lora_dropout[name], x.reshape(-1, x.shape[-1])
         down = layer.lora_A[name].weight.to(x.dtype)
         up = (layer.lora_B[name].weight * layer.scaling[name]).to(x.dtype)
-        is_plain, is_compiling = type(base) is nn.Linear, torch.compiler.is_compiling()
-        if is_plain and not is_compiling:
+        is_plain, in_training_graph = type(base) is nn.Linear, torch.compiler.is_compiling() and x.requires_grad
+        if is_plain and not in_training_graph:
             result = base(rows).addmm_(linear(dropout(rows), down), up.T)
         elif is_plain and type(dropout) is nn.Identity and _is_frozen(base):
             result = lora_linear(rows, base.weight, base.bias, down, up)

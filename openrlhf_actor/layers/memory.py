@@ -45,6 +45,11 @@ def tile_tokens(hidden: Tensor) -> int:
     return max(1, card_bytes(hidden.device) // (32 * 4 * hidden.shape[-1] * hidden.element_size()))
 
 
+def is_long(hidden: Tensor) -> bool:
+    """Whether (..., H) holds more than one tile."""
+    return hidden.shape[:-1].numel() > tile_tokens(hidden)
+
+
 @cache
 def card_bytes(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 16 << 30

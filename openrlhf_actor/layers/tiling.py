@@ -12,7 +12,7 @@ from .. import logs
 from ..distributed.sharding import without_fsdp
 from ..hf.hooks import has_global_hooks, has_hooks
 from ..hf.structure import expert_blocks
-from .memory import tile_tokens
+from .memory import is_long, tile_tokens
 from .on_module import OnModule, add_forward, remove_forward
 from .recompute import ReplayingCheckpoint
 from .switches import all_modules
@@ -39,10 +39,6 @@ class TiledForward(OnModule):
             run = partial(ReplayingCheckpoint(module, partial(checkpoint, use_reentrant=False)), forward)
         logs.report("Layers: MLPs run in tiles.")
         return torch.cat([*(run(*tile) for tile in first), forward(*last)], -2)  # backward starts with the last tile
-
-
-def is_long(hidden: Tensor) -> bool:
-    return hidden.shape[:-1].numel() > tile_tokens(hidden)
 
 
 def install(layer: nn.Module) -> None:

@@ -196,13 +196,9 @@ def test_a_layer_that_cannot_compile_raises_or_by_default_runs_as_it_is(device, 
         scores(compiled(ours), *ragged_batch(device))
     with mock.patch.object(torch.cuda, "is_available", lambda: True):
         actor = compiled(ours, compile_layers=None)
-    with mock.patch.multiple(choice, _pays=bool_true, _is_known=bool_true), logged() as log:
+    with mock.patch.multiple(choice, _pays=lambda _: True, _PACKAGES=""), logged() as log:
         assert_matches(actor, stock)
     assert any("not compiled: LlamaDecoderLayer does not compile" in line for line in log)
-
-
-def bool_true(_):
-    return True
 
 
 @pytest.mark.parametrize(
