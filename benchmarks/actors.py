@@ -30,6 +30,8 @@ def _packed_attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: 
 class Baseline(openrlhf.models.Actor):
     """Its own forward, packed. The samples' bounds are found once, where transformers would in every layer."""
 
+    exact_shapes = False  # True compiles its entropy for each shape, which is fastest where there are few
+
     def __init__(self, model: nn.Module, lora: bool = False) -> None:
         model = with_liger(model)
         if lora:  # bf16 adapters, as in its DeepSpeed engine
@@ -49,7 +51,7 @@ class Baseline(openrlhf.models.Actor):
         lengths = attention_mask.sum(1)
         bounds = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]).int()
         options |= {"cu_seq_lens_q": bounds, "max_length_q": int(lengths.max())}
-        with torch._dynamo.config.patch(automatic_dynamic_shapes=False):  # its entropy is fastest for exact shapes
+        with torch._dynamo.config.patch(automatic_dynamic_shapes=not self.exact_shapes):
             return super().forward(sequences, action_mask, attention_mask, **options)
 
 

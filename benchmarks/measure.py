@@ -30,15 +30,19 @@ def milliseconds(cases: Mapping[Key, Callable[[], object]], rounds: int, calls: 
         shuffler.shuffle(order)
         for key in order:
             cases[key]()  # lets the allocator settle after the previous case
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda.synchronize()
-            start.record()
-            for _ in range(calls):
-                cases[key]()
-            end.record()
-            end.synchronize()
-            times[key].append(start.elapsed_time(end) / calls)
+            times[key].append(milliseconds_once(cases[key], calls))
     return {key: round(statistics.median(values), 3) for key, values in times.items()}
+
+
+def milliseconds_once(case: Callable[[], object], calls: int = 1) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    for _ in range(calls):
+        case()
+    end.record()
+    end.synchronize()
+    return round(start.elapsed_time(end) / calls, 3)
 
 
 def extra_gib(case: Callable[[], object]) -> float:

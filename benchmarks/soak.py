@@ -4,7 +4,10 @@ Both Actors start from the same weights, four layers of the 1.5B shape, and see 
 """
 
 import argparse
+import os
 import random
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,19 +22,15 @@ from .measure import GIB, RESULTS, record
 from .models import qwen_1_5b
 from .workloads import Batch, backward, rollouts
 
-WARM_UP, STEPS, WORDS = 13, 200, 2000
+WARM_UP, STEPS, WORDS = 9, 200, 2000
 
 
 def shapes(rng: random.Random) -> Iterator[tuple[int, list[int], int, bool]]:
     """Prompt length, response lengths, rows to a prompt, and whether half of the advantages are 0.
 
-    Warm-up reaches each kernel once: a batch that exceeds the head's budget; the four variants of Liger's
-    kernels, as 16 does or does not divide the token count and the count per multiprocessor; and a batch of each kind.
+    Warm-up reaches each kernel once: a batch that exceeds the head's budget, and a batch of each kind.
     """
     yield 1000, [1400] * 12, 4, False
-    even = 16 * torch.cuda.get_device_properties().multi_processor_count
-    for tokens in even - 1, even, even + 1, even + 16:
-        yield 100, [500, tokens - 700], 1, False
     for kind in [*range(8), *(rng.randrange(8) for _ in range(STEPS))]:
         longest, group = (2000 if kind & 1 else 200), (rng.randint(2, 4) if kind & 2 else 1)
         rows, prompt = group * rng.randint(2, 3), rng.randint(longest // 4, longest // 2)
@@ -76,13 +75,15 @@ class Compilations:
 def run(actor: nn.Module, compilations: Compilations) -> list[dict[str, Any]]:
     optimizer, rows = torch.optim.AdamW(actor.parameters(), lr=1e-4, fused=True), []
     for batch in batches():
+        start = time.perf_counter()
         loss = float(backward(actor, batch))
+        seconds = round(time.perf_counter() - start, 3)
         torch.nn.utils.clip_grad_norm_(actor.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         share = float((batch.action_mask * batch.advantages).sum() / batch.action_mask.sum())
         rows.append(
-            {"tokens": int(batch.attention_mask.sum()), "loss": round(loss / share, 4)}
+            {"tokens": int(batch.attention_mask.sum()), "loss": round(loss / share, 4), "seconds": seconds}
             | {"compiled": compilations.take(), "held_gib": round(torch.cuda.memory_allocated() / GIB, 3)}
             | {"reserved_gib": round(torch.cuda.memory_reserved() / GIB, 2)}
         )
@@ -93,8 +94,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=RESULTS / "soak.json")
     args = parser.parse_args()
-    compilations = Compilations()
-    mine, theirs = (run(wrap(qwen_1_5b(num_hidden_layers=4)), compilations) for wrap in (ours, Baseline))
+    with tempfile.TemporaryDirectory() as empty:  # so that the first step is a new machine's
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        compilations = Compilations()
+        mine, theirs = (run(wrap(qwen_1_5b(num_hidden_layers=4)), compilations) for wrap in (ours, Baseline))
     rows = [row | {"baseline_loss": other["loss"]} for row, other in zip(mine, theirs, strict=True)]
     print(*rows[:: STEPS // 10], sep="\n")
     print("compiled after warm-up:", [name for row in rows[WARM_UP:] for name in row["compiled"]])

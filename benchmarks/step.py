@@ -36,7 +36,7 @@ SETTINGS = {
         qwen_1_5b,
         {
             "grouped": ["TRL", "share_prefixes=False", "compile_layers=False"],
-            "long": ["compile_layers=False", "keep_layers=20"],
+            "long": ["keep_layers=20"],
             "small": [],
         },
     ),
@@ -76,9 +76,9 @@ def measure(label: str, rounds: int) -> list[dict[str, Any]]:
                 case()
             print(label, load, *key, f"warmed up in {time.perf_counter() - start:.1f} s", flush=True)
         memory = {key: extra_gib(case) for key, case in cases.items()}
-        # A small step is bound by the host, and so noisy; an 8B step is long and steady.
+        # A small step is bound by the host, and so noisy; a long one is steady.
         times = milliseconds(
-            cases, *((rounds, 3) if load == "small" else (min(2, rounds) if setting.lora else rounds, 1))
+            cases, min(rounds, 2 if setting.lora else 3 if load == "long" else rounds), 1 + (load == "small")
         )
         for (name, kind), case in cases.items():
             row = {"model": label, "workload": load, "actor": name, "case": kind}
@@ -97,7 +97,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=RESULTS / "step.json")
     args = parser.parse_args()
-    rows = []
+    rows, Baseline.exact_shapes = [], True
+    torch._dynamo.config.recompile_limit = 64
     for label in args.models:
         rows += measure(label, args.rounds)
         record(args.out, rows, PACKAGES, rounds=args.rounds)  # a later model may not fit a smaller card

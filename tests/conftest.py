@@ -13,6 +13,13 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, os.cpu_count() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
 
 
+def pytest_collection_modifyitems(config, items):
+    # Deselected and not skipped, so that a fixture which runs a module's cases on several ranks leaves them out too.
+    if not torch.cuda.is_available() and not os.environ.get("SLOW_TESTS"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -72,15 +72,15 @@ def check_two_forwards_share_a_backward(folder, device="cpu"):
 
 
 CASES = {
-    "zero3, dense": partial(check_compiled, "tight zero3", DENSE),
-    "zero3, lora": partial(check_compiled, "tight zero3", LORA),
     "zero3, ring": partial(check_compiled, "tight zero3", RING),
     "fsdp2, lora": partial(check_compiled, "fsdp2", replace(LORA, checkpointing={})),
     "zero3, offload": partial(check_offloaded, "tight zero3", DENSE),
     "fsdp2, offload, experts": partial(check_offloaded, "fsdp2", EXPERTS),
     "zero3, two forwards": check_two_forwards_share_a_backward,
 }
-MORE = {  # too slow for a CPU's share of CI
+MORE = {
+    "zero3, dense": partial(check_compiled, "tight zero3", DENSE),
+    "zero3, lora": partial(check_compiled, "tight zero3", LORA),
     "fsdp2, dense": partial(check_compiled, "fsdp2", DENSE),
     "fsdp2, experts": partial(check_compiled, "fsdp2", EXPERTS),
     "zero3, experts": partial(check_compiled, "tight zero3", EXPERTS),
@@ -97,6 +97,6 @@ def reports(request, tmp_path_factory, device):
 
 
 @pytest.mark.xdist_group("compiled on two ranks")
-@pytest.mark.parametrize("case", CASES | MORE)
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

@@ -35,7 +35,7 @@ def compile_layers(model, backend):
     ("family", "overrides", "checkpointed"),
     [
         ("qwen3", {}, True),
-        pytest.param("granite_swa", {}, False, marks=pytest.mark.gpu),  # sinks; marked for its time alone
+        pytest.param("granite_swa", {}, False, marks=pytest.mark.slow),  # sinks
     ],
 )
 # transformers' attention layers set and reset a variable of the `kernels` package.

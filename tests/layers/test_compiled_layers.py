@@ -15,7 +15,8 @@ from openrlhf_actor.layers import memory
 from openrlhf_actor.ops.attention import backends
 
 from ..compiling import counting_graphs, varied_batches, without_code_generation
-from ..loading.helpers import stir_adapter
+from ..loading import test_quantized as quantized
+from ..loading.helpers import saved, stir_adapter, with_same_adapter
 from ..oracle import assert_matches, gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
 from ..tiny import tiny_model, twin_models
 
@@ -47,7 +48,7 @@ def with_adapter(model, **settings):
         ("gemma2", {"attn_logit_softcapping": 0.2}, 2),  # layers with a window, and without
         ("qwen3_moe", {}, 1),
         *(
-            pytest.param(*case, marks=pytest.mark.gpu)  # for time alone
+            pytest.param(*case, marks=pytest.mark.slow)
             for case in [("qwen3", {}, 1), ("granite_swa", {}, 2), ("minicpm3", {}, 1), ("phi3", {}, 1)]
         ),
     ],
@@ -143,6 +144,7 @@ def test_hooks_run_as_they_do_uncompiled(device, graphs):
     assert graphs() == 1
 
 
+@pytest.mark.slow
 def test_a_users_compilation_of_the_model_leaves_the_layers_their_graph(device, graphs):
     ours, stock = twin_models("llama", device)
     actor = compiled(ours)
@@ -154,6 +156,7 @@ def test_a_users_compilation_of_the_model_leaves_the_layers_their_graph(device, 
     assert graphs() == 1
 
 
+@pytest.mark.slow
 def test_padded_batches_and_a_frozen_first_layer(device, graphs):
     ours, stock = twin_models("llama", device)
     for model in ours, stock:
@@ -165,11 +168,11 @@ def test_padded_batches_and_a_frozen_first_layer(device, graphs):
     assert graphs() == 2
 
 
-@pytest.mark.gpu
-def test_dropout_is_recomputed_with_the_same_draws(graphs):
+@pytest.mark.slow
+def test_dropout_is_recomputed_with_the_same_draws(device, graphs):
     """The gradient along a direction is the slope of the seeded forward."""
-    model = with_adapter(tiny_model(attention_dropout=0.3).cuda(), lora_dropout=0.3)
-    actor, batch = compiled(model), ragged_batch("cuda")
+    model = with_adapter(tiny_model(attention_dropout=0.3).to(device), lora_dropout=0.3)
+    actor, batch = compiled(model), ragged_batch(device)
 
     def seeded():
         torch.manual_seed(0)
@@ -183,6 +186,15 @@ def test_dropout_is_recomputed_with_the_same_draws(graphs):
             parameter.data += step * parameter.grad / norm
         values.append(seeded())
     torch.testing.assert_close(((values[0] - values[1]) / 2e-3).float(), norm, rtol=0.02, atol=0)
+
+
+@pytest.mark.slow
+def test_a_4_bit_model_with_an_adapter(device, graphs, tmp_path):
+    actor = quantized.qlora(saved(tmp_path, **quantized.SIZES), device, **SHARED, compile_layers=True)
+    actor.train().gradient_checkpointing_enable()
+    oracle = with_same_adapter(quantized.dequantized(tmp_path, actor, device), actor)
+    quantized.assert_as_close_as_bf16(actor, oracle, device)
+    assert graphs() == 1
 
 
 def test_a_layer_that_cannot_compile_raises_or_by_default_runs_as_it_is(device, graphs):

@@ -5,13 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from openrlhf_actor import Actor
 from openrlhf_actor.layers import offload
 
 from ..compiling import counting_graphs, tiles_of, without_code_generation
 from ..oracle import MODES, assert_matches, gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
-from ..tiny import tiny_model, twin_models
+from ..tiny import VOCABULARY, tiny_config, tiny_model, twin_models
 from .test_compiled_layers import with_adapter
 
 
@@ -102,3 +103,20 @@ def test_enabling_again_or_disabling_undoes_it():
     assert not any("forward" in vars(module) for module in actor.model.model.modules())
     with pytest.raises(TypeError, match="offload='cpu'"):
         actor.gradient_checkpointing_enable(offload="cpu")
+
+
+@pytest.mark.gpu
+def test_hidden_states_of_more_than_2_to_the_31_elements():
+    """The last sample lies past that, and must get what it gets alone."""
+    if torch.cuda.mem_get_info()[0] < 70 << 30:
+        pytest.skip("needs 70 GiB")
+    sizes = {"hidden_size": 4096, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(tiny_config(layers=1, model_type="llama", head_dim=128, **sizes))
+    actor = offloaded(model.bfloat16(), packing_samples=True, use_liger_kernel=True, compile_layers=False)
+    ids, found = torch.randint(VOCABULARY, (260, 2048), device="cuda"), []
+    for rows in ids, ids[-1:]:
+        values = scores(actor, rows, torch.ones_like(rows))[:, -1]
+        found.append((values.detach(), gradients(model, values)))
+    torch.testing.assert_close(found[0][0], found[1][0], atol=0.05, rtol=0)
+    assert gradient_error(found[0][1], found[1][1]) < 0.05
