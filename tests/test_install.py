@@ -26,7 +26,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 def test_an_installed_copy_runs_the_readme_s_example(source, tmp_path):
     clone, site, pip = tmp_path / "clone", tmp_path / "site", [sys.executable, "-m", "pip"]
     shutil.copytree(ROOT / "openrlhf_actor", clone / "openrlhf_actor", ignore=shutil.ignore_patterns("__pycache__"))

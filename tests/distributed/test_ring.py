@@ -290,6 +290,9 @@ def reports(ranks):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.xdist_group(f"ring-{n}")) for n in (2, 3, 4)])
+@pytest.mark.parametrize(
+    "ranks",
+    [pytest.param(n, marks=[pytest.mark.xdist_group(f"ring-{n}"), *[pytest.mark.slow] * (n == 4)]) for n in (2, 3, 4)],
+)
 def test_ring(ranks, case):
     assert reports(ranks)[case] is None, reports(ranks)[case]

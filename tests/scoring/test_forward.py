@@ -176,6 +176,7 @@ def test_inference_mode_then_training(pair, device):
     assert_matches(*pair)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_alternates_between_scores_and_logits(options):
     torch.compiler.reset()
     ours, stock = twin_models()

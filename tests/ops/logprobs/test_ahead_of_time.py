@@ -35,7 +35,7 @@ def launch_everything(rows, dtype, transform, biased, columns=1000):
     ("dtype", "softcap", "biased"),
     [
         (torch.bfloat16, None, False),
-        (torch.float16, None, True),
+        pytest.param(torch.float16, None, True, marks=pytest.mark.slow),
         (torch.bfloat16, 30.0, True),
         (torch.float32, 30.0, True),
     ],
