@@ -17,6 +17,8 @@ setup(
         "torch>=2.11",
         "transformers>=5.15,<6",
         "peft>=0.21",
+        "psutil",
+        "tqdm",
         "triton>=3.6; sys_platform == 'linux'",
         "liger-kernel>=0.8.7; sys_platform == 'linux'",
     ],

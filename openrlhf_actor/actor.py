@@ -15,7 +15,7 @@ from .hf.structure import has_vision
 from .hf.unwrap import base_model
 from .loading import LoadOptions
 from .ops import DEFAULT_SAVED_BYTES
-from .rollout import Request, Rollout, Sampler
+from .rollout import Request, Rollout, Sampler, Settings
 from .scoring.outputs import ActorOutput
 
 
@@ -176,6 +176,13 @@ class Actor(Facade):
         eos_token_id: int | Sequence[int] | Tensor | None = None,
         pad_token_id: int | None = None,
         pad_to_max: bool = False,
+        min_p: float | None = None,
+        suppress_tokens: Sequence[int] | Tensor | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        tokenizer: Any = None,
+        generator: torch.Generator | None = None,
+        return_support: bool = False,
+        progress: bool = False,
     ) -> Rollout:
         """Continues each prompt of `input_ids` (B, P) `n` times, as if it were alone; its responses are adjacent.
 
@@ -194,12 +201,35 @@ class Actor(Facade):
             eos_token_id: the id or ids that end a response; `[]` never stops.
             pad_token_id: by default the checkpoint's, else the first EOS.
             pad_to_max: pad responses to `max_new_tokens`, not to the longest one.
+            min_p: sample from the tokens that are at least this share as likely as the likeliest.
+            suppress_tokens: ids that are never chosen.
+            stop_strings: a response ends with the token that completes one of these in its text.
+            tokenizer: decodes that text.
+            generator: the source of random numbers, on any device. By default PyTorch's own.
+            return_support: with `top_k`, record the ids that each token was drawn from in `support_ids`.
+            progress: show a progress bar.
         """
-        temperature = self.temperature if temperature is None else temperature
         request = Request(
-            max_new_tokens, n, do_sample, temperature, top_k, top_p, eos_token_id, pad_token_id, pad_to_max
+            max_new_tokens=max_new_tokens,
+            n=n,
+            do_sample=do_sample,
+            temperature=self.temperature if temperature is None else temperature,
+            top_k=top_k,
+            top_p=top_p,
+            eos_token_id=eos_token_id,
+            pad_token_id=pad_token_id,
+            pad_to_max=pad_to_max,
+            min_p=min_p,
+            suppress_tokens=suppress_tokens,
+            stop_strings=stop_strings,
+            tokenizer=tokenizer,
+            generator=generator,
+            return_support=return_support,
+            progress=progress,
+            policy_temperature=self.temperature,
         )
-        return self._sampler.generate(self.model, input_ids, attention_mask, request, self.packing_samples)
+        settings = Settings(self.packing_samples, self._attention, getattr(self, "compile_layers", None))
+        return self._sampler.generate(self.model, input_ids, attention_mask, request, settings)
 
     def reference(self, *, adapter: str | None = None) -> AbstractContextManager[None]:
         """Within this context the Actor is its reference policy, with no dropout and no gradient.

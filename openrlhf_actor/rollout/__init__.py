@@ -3,5 +3,6 @@
 from .generate import Sampler
 from .request import Request
 from .result import Rollout
+from .serving import Settings
 
-__all__ = ["Request", "Rollout", "Sampler"]
+__all__ = ["Request", "Rollout", "Sampler", "Settings"]

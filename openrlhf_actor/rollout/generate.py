@@ -1,70 +1,78 @@
-"""From prompts to a rollout."""
+"""From prompts to a rollout: by the engine where it can serve the model, and otherwise by transformers' loop."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
+from .. import logs
+from ..distributed.errors import together
 from ..prepare import Preparation, compute_device
 from ..probe import Capabilities
-from .cache_check import NOT_FINITE, ignores_padding
-from .hf_generate import decode, unrounded_logits
-from .lockstep import Step, stepping
-from .request import Request
+from . import hf_generate
+from .cache_check import check_can_generate, ignores_padding
+from .engine import Findings
+from .lockstep import stepping
+from .request import Request, left_padded
 from .result import Rollout, assemble
+from .sampling import Draws
+from .serving import Call, Settings, serve
+from .stopping import Stops
 
 
 @dataclass
 class Sampler:
-    """Samples from an Actor's model, and remembers what the cache check found out about it."""
+    """Samples from an Actor's model, and remembers what the checks found out about it."""
 
     preparation: Preparation
-    checked: Capabilities | None = None  # the model that the check ran on
-    ignores_padding: bool = False
+    checked: Capabilities | None = None  # the model that the next two are about
+    findings: Findings = field(default_factory=Findings)
+    ignores_padding: bool | None = None  # in transformers' loop
 
     def generate(
-        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request, packing: bool
+        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request, settings: Settings
     ) -> Rollout:
-        with torch.no_grad(), self.preparation.calling(model) as sharding:
+        with torch.no_grad(), self.preparation.calling(model) as sharding, ExitStack() as stack:
             device = compute_device(model, sharding, input_ids)
-            capabilities = self.preparation.capabilities(model, sharding, device, packing)
-            with stepping(model, capabilities, sharding.group, device) as step:
-                request.check()
+            capabilities = self.preparation.capabilities(model, sharding, device, settings.packing)
+            if self.checked is not capabilities:
+                self.checked, self.findings, self.ignores_padding = capabilities, Findings(), None
+            with together(sharding.group, "generate", device):
+                request.check(capabilities)
                 eos, pad = request.special_tokens(capabilities)
-                prompts, mask = (t.to(device) for t in request.prompts(input_ids, attention_mask, capabilities))
-                if self.checked is not capabilities:
-                    self.ignores_padding, self.checked = ignores_padding(capabilities, step, device), capabilities
+                prompts, n = request.prompts(input_ids, attention_mask, capabilities), int(request.n)
+                check_can_generate(capabilities)
+                draws = Draws(request, len(prompts.lengths) * n, device)
+                bar = tqdm(desc="Sampling", total=draws.tokens.numel(), unit="token", disable=not request.progress)
+                last_tokens = np.repeat(prompts.tokens[prompts.bounds[1:] - 1], n)
+                stops = Stops(request, eos, last_tokens, stack.enter_context(bar))
 
-                responses = prompts.new_zeros(len(prompts), request.max_new_tokens)
-                groups = torch.zeros_like(prompts[:, 0]) if self.ignores_padding else mask.sum(1)
-                for group in groups.unique().tolist():
-                    rows = groups == group
-                    tokens = _respond(capabilities, step, prompts[rows], mask[rows], request, eos)
-                    responses[rows, : tokens.shape[1]] = tokens
-        prompts, mask, responses = (t.to(input_ids.device) for t in (prompts, mask, responses))
-        return assemble(prompts, mask, responses, eos, pad, trim=not request.pad_to_max)
+            call = Call(model, capabilities, sharding, device, request, prompts, draws, stops)
+            if reason := serve(call, settings, self.findings):
+                logs.report(f"Sampling: transformers' loop. Not this package's faster engine: {reason}.")
+                self._loop(call)
+            with together(sharding.group, "generate", device):
+                ids, mask = left_padded(prompts, n, input_ids.device)
+                return assemble(ids, mask, draws, stops.lengths, pad, trim=not request.pad_to_max)
 
-
-def _respond(
-    capabilities: Capabilities, step: Step, ids: Tensor, mask: Tensor, request: Request, eos: list[int]
-) -> Tensor:
-    sound = torch.ones((), dtype=torch.bool, device=ids.device)
-
-    def temper(logits: Tensor) -> Tensor:
-        """Applies the temperature, and notes whether the logits are finite."""
-        # NaN is hidden: sampling from it is a device-side assert, and testing for it here a wait.
-        top = logits.amax(1, keepdim=True)
-        sound.logical_and_(top.isfinite().all())
-        shifted = (logits - top) / request.temperature if request.do_sample else logits
-        return shifted.masked_fill(shifted.isnan(), 0.0)
-
-    settings: dict[str, Any] = {"max_new_tokens": int(request.max_new_tokens), "eos_token_id": eos or None}
-    if request.do_sample:  # top_k is 50 if left unset
-        settings |= {"do_sample": True, "top_k": int(request.top_k or 0), "top_p": float(request.top_p or 1)}
-    with unrounded_logits(capabilities) if request.do_sample else nullcontext():
-        tokens = decode(capabilities, step, ids, mask, temper, **settings)
-    if not sound:
-        raise FloatingPointError(NOT_FINITE)
-    return tokens
+    def _loop(self, call: Call) -> None:
+        capabilities, n = call.capabilities, int(call.request.n)
+        with stepping(call.model, capabilities, call.sharding.group, call.device) as step:
+            if self.ignores_padding is None:
+                self.ignores_padding = ignores_padding(capabilities, step, call.device)
+            ids, mask = left_padded(call.prompts, n, call.device)
+            groups = np.repeat(call.prompts.lengths * (not self.ignores_padding), n)
+            waves = [np.flatnonzero(groups == group) for group in np.unique(groups)]
+            while waves:
+                rows = waves.pop()
+                try:
+                    hf_generate.respond(capabilities, step, ids[rows], mask[rows], rows, call.draws, call.stops)
+                except torch.OutOfMemoryError:
+                    # Only transformers knows the size of this cache. Other ranks would be left inside a forward.
+                    if len(rows) == 1 or call.sharding.device is not None:
+                        raise
+                    waves += np.array_split(rows, 2)
+                    call.stops.restart(rows)

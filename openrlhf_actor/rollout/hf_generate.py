@@ -1,20 +1,42 @@
-"""Runs transformers' `generate`, which knows each family's cache, without the checkpoint's sampling settings."""
+"""Serves the models that the engine cannot: transformers' `generate` knows each family's cache, and runs the loop."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ..hf.unwrap import base_model
-from ..layers import lm_head
+from ..layout.batch import Indices
+from ..layout.upload import upload
 from ..probe import Capabilities
 from .lockstep import Step
+from .logits import last_logits
+from .sampling import Draws
+from .stopping import Stops
 
-_CHUNK = 1024  # rows of the head that a CPU widens at a time
+
+def respond(
+    capabilities: Capabilities, step: Step, ids: Tensor, mask: Tensor, rows: Indices, draws: Draws, stops: Stops
+) -> None:
+    """Samples the responses of `rows` of the request, whose left-padded prompts are `ids` and `mask`."""
+    limit, width = draws.tokens.shape[1], int(mask.sum(1).max())
+    cells = upload(rows * limit, ids.device)
+
+    def choose(logits: Tensor) -> Tensor:
+        tokens = draws.sample(logits, cells)
+        cells.add_(1)
+        return torch.zeros_like(logits).scatter_(1, tokens[:, None], 1.0)
+
+    def is_finished(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
+        stops.read(rows, sequences.shape[1] - width - 1, sequences[:, -1:].cpu().numpy())
+        return upload(stops.finished[rows], ids.device, torch.bool)
+
+    with last_logits(capabilities):
+        decode(capabilities, step, ids, mask, choose, limit, is_finished)
 
 
 def decode(
@@ -23,22 +45,37 @@ def decode(
     ids: Tensor,
     mask: Tensor,
     adjust: Callable[[Tensor], Tensor],
-    **settings: Any,
-) -> Tensor:
-    """The new tokens, (B, at most max_new_tokens). `adjust` gets each step's fp32 logits (B, V) before any cut-off."""
+    max_new_tokens: int,
+    *criteria: Callable[..., Tensor],
+) -> None:
+    """Decodes greedily from what `adjust` makes of each step's fp32 logits (B, V), until `criteria` end every row."""
     base = base_model(capabilities.model)
     start = ids.shape[1] - int(mask.sum(1).max())  # columns of nothing but padding
     # Padding repeats a real token: an id that no prompt uses may have a NaN embedding, which a mask does not stop.
     ids, mask = ids.where(mask, ids[:, -1:])[:, start:], mask[:, start:]
-    sequences = type(base).generate(
-        _front(base, step, ids.device),
-        ids,
-        attention_mask=mask.long(),
-        generation_config=GenerationConfig(use_cache=True, pad_token_id=int(ids[0, -1]), **settings),
-        logits_processor=LogitsProcessorList([lambda _, logits: adjust(logits)]),
-        synced_gpus=False,
-    )
-    return sequences[:, ids.shape[1] :]
+    with _without_cudnn_attention():
+        type(base).generate(
+            _front(base, step, ids.device),
+            ids,
+            attention_mask=mask.long(),
+            generation_config=GenerationConfig(
+                use_cache=True, do_sample=False, pad_token_id=int(ids[0, -1]), max_new_tokens=max_new_tokens
+            ),
+            logits_processor=LogitsProcessorList([lambda _, logits: adjust(logits)]),
+            stopping_criteria=StoppingCriteriaList(criteria),
+            synced_gpus=False,
+        )
+
+
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans its attention anew for each length, which takes longer than the step."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def _front(base: Any, step: Step, device: torch.device) -> Any:
@@ -57,26 +94,3 @@ def _front(base: Any, step: Step, device: torch.device) -> Any:
         forward=functools.wraps(type(base).forward.__get__(base))(lambda **inputs: step(**inputs)),
     )
     return front
-
-
-def unrounded_logits(capabilities: Capabilities) -> AbstractContextManager[None]:
-    """A block in which a 16-bit head returns fp32, as in `forward`. In bf16 a logit of 40 is off by up to 0.125."""
-    head = lm_head.install(capabilities.model)
-    if head is None or capabilities.logit_transform is None or head.why_cannot_fuse():
-        return nullcontext()
-    return head.serving(lm_head.HeadRequest(logits=_wide_linear))
-
-
-def _wide_linear(layer: Any, hidden: Tensor) -> Tensor:
-    """The linear `layer`, with an fp32 result."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
-    rows, weight = hidden.flatten(0, -2).to(dtype), layer.weight.to(dtype)
-    with torch.autocast(device, enabled=False):
-        if weight.element_size() >= 4:
-            logits = rows @ weight.T
-        elif weight.is_cuda:
-            logits = torch.mm(rows, weight.T, out_dtype=torch.float32)
-        else:
-            logits = torch.cat([rows.float() @ chunk.float().T for chunk in weight.split(_CHUNK)], 1)
-    return (logits if layer.bias is None else logits + layer.bias).unflatten(0, hidden.shape[:-1])

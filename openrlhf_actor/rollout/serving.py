@@ -1,0 +1,168 @@
+"""Serves one call with the engine, if it can: gathers the weights, plans the memory, and runs the waves."""
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from .. import logs
+from ..distributed.errors import share, together
+from ..distributed.sharding import Sharding
+from ..hf.hooks import user_keys
+from ..hf.structure import decoder_layers, model_name, text_config
+from ..hf.unwrap import base_model, evaluating, outermost
+from ..layers import lm_head
+from ..layers.switches import all_modules, switched
+from ..layout import Batch
+from ..ops.attention import IMPLEMENTATIONS
+from ..probe import Capabilities
+from . import compiled, waves, whole
+from .cache_check import check_engine
+from .engine import Engine, Findings
+from .merged import Merge
+from .request import Request
+from .sampling import Draws
+from .stopping import Stops
+
+_SERVED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
+_ACTIVATIONS = 48  # that are alive at once in a layer, for each token, in units of the hidden size
+
+
+class Settings(NamedTuple):
+    """The Actor's options that bear on sampling."""
+
+    packing: bool
+    attn_implementation: str | None
+    compile_layers: bool | None
+
+
+class Call(NamedTuple):
+    """A checked request, and where its results go."""
+
+    model: nn.Module  # in the trainer's wrappers
+    capabilities: Capabilities
+    sharding: Sharding
+    device: torch.device
+    request: Request
+    prompts: Batch
+    draws: Draws
+    stops: Stops
+
+
+def serve(call: Call, settings: Settings, findings: Findings) -> str | None:
+    """Samples every response, or else returns why not. Ranks that share the weights all do the one or the other."""
+    model, sharding, device = call.model, call.sharding, call.device
+    with together(sharding.group, "generate", device):
+        reason = findings.cannot_serve or _why_cannot_serve(call)
+    if reason := _on_any_rank(call, reason):
+        return reason
+
+    layers = decoder_layers(model)
+    implementation = settings.attn_implementation if settings.attn_implementation in IMPLEMENTATIONS else None
+    engine = Engine(call.capabilities, device, findings, implementation)
+    lm_head.install(call.capabilities.model)  # before its hook would go into a table that is only lent
+    with evaluating(model), whole.standing_alone(model, sharding, layers), torch.cuda.device_of(call.draws.tokens):
+        with together(sharding.group, "generate", device):
+            if not findings.slot_bytes:
+                check_engine(engine)
+            reason = findings.cannot_serve
+            if not reason:
+                costs, budget = _costs(call, findings), waves.free_bytes(device)
+                if problem := costs.why_too_large(int(call.prompts.lengths.max()), budget):
+                    if not whole.is_sharded(sharding):
+                        raise ValueError(problem)
+                    reason = "its gathered weights leave no room for the cache"
+        if reason := _on_any_rank(call, reason):
+            return reason
+        with together(sharding.group, "generate", device):  # each rank at its own pace
+            _run(call, engine, layers, costs, budget, settings.compile_layers)
+    return None
+
+
+def _on_any_rank(call: Call, reason: str | None) -> str | None:
+    anywhere = any(has for [has] in share(call.sharding.group, "generate", call.device, [reason is not None]))
+    return reason or ("another rank cannot use it" if anywhere else None)
+
+
+def _why_cannot_serve(call: Call) -> str | None:
+    """What rules the engine out before it is tried."""
+    model, capabilities, sharding = call.model, call.capabilities, call.sharding
+    base = base_model(model)
+    config, modules = text_config(base), all_modules(model)
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
+    if others := sorted(set(kinds) - _SERVED_LAYERS):
+        return f"it has layers of type {others}"
+    if not base._can_set_attn_implementation():
+        return "it does not use transformers' attention interface"
+    everywhere: Any = nn.modules.module
+    tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
+    tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
+    if any(map(user_keys, filter(None, tables))):
+        return "a hook on one of its modules expects a call for each token, with a row for each response"
+    if capabilities.logit_transform is None or outermost(model) is not capabilities.model:
+        return "the model, or a wrapper around it, does more to its output layer's result than scale and cap it"
+    if not whole.is_sharded(sharding):
+        homes = {
+            parameter.device for module in modules for parameter in module._parameters.values() if parameter is not None
+        }
+        return None if homes == {call.draws.tokens.device} else "its weights are not all on the prompts' device"
+    if whole.gathered_bytes(model, sharding) > waves.free_bytes(call.device):
+        return "its gathered weights would not fit in memory"
+    return whole.why_cannot_gather(sharding)
+
+
+def _costs(call: Call, findings: Findings) -> waves.Costs:
+    base, request = base_model(call.capabilities.model), call.request
+    table = next(base.get_input_embeddings().parameters())
+    width = getattr(text_config(base), "hidden_size", table.shape[-1])
+    sorts = request.top_k is None and request.top_p not in (None, 1)
+    # fp32 copies of a row's logits: in a plain step, and again in the graphs' own memory.
+    row = 2 * (14 if sorts else 4) * 4 * (call.capabilities.limits.labels or len(table))
+    return waves.Costs(findings.slot_bytes, _ACTIVATIONS * width * table.element_size(), row, request.max_new_tokens)
+
+
+def _run(
+    call: Call, engine: Engine, layers: list[nn.Module], costs: waves.Costs, budget: int, compiles: bool | None
+) -> None:
+    lengths, n = call.prompts.lengths, int(call.request.n)
+    logs.report("Sampling: this package's engine.")
+    if whole.is_sharded(call.sharding):
+        logs.report("Decoding: on weights that are gathered once for the call.")
+    with ExitStack() as stack:
+        merge = Merge(layers)
+        # Copies must not cost a wave, nor take most of what is free.
+        merges = merge.bytes <= max(0, min(budget // 2, budget - costs.of(lengths, n)))
+        if merges:
+            stack.enter_context(switched(merge.switches(call.device)))
+            budget -= merge.bytes
+        if merge.bytes:
+            logs.report(
+                "Decoding: on merged 16-bit or 32-bit copies of the LoRA and 4-bit layers."
+                if merges
+                else "Decoding: through the LoRA and 4-bit layers. Not on merged copies: memory is short."
+            )
+        engine.form = merges, torch.is_autocast_enabled(call.device.type)
+        _choose_layers(call, engine, layers, compiles)
+        stack.enter_context(engine.attending())
+        call.capabilities.rope.start_call(int(lengths.min()), int(lengths.max()))
+        plan, most_tokens = costs.plan(lengths, n, budget)
+        if len(plan) > 1:
+            logs.report("Decoding: in several waves, since not all rows fit at once.")
+        prompts = np.split(call.prompts.tokens, call.prompts.bounds[1:-1])
+        for wave in plan:
+            engine.run(prompts, n, wave, most_tokens, call.draws, call.stops)
+
+
+def _choose_layers(call: Call, engine: Engine, layers: list[nn.Module], compiles: bool | None) -> None:
+    reason = compiled.why_cannot_compile(layers)
+    if compiles and reason:
+        raise ValueError(f"compile_layers=True cannot decode {model_name(call.model)}: {reason}; pass None or False.")
+    if compiles is None:
+        reason = reason or engine.findings.cannot_compile
+        reason = reason or compiled.why_not_worthwhile(layers, call.device, call.request.max_new_tokens)
+    elif not compiles:
+        reason = "compile_layers=False"
+    logs.report(f"Decoding: plain layers. Not compiled: {reason}." if reason else "Decoding: compiled layers.")
+    engine.compiled_layers, engine.must_compile = [] if reason else compiled.switches(layers), bool(compiles)
