@@ -55,11 +55,11 @@ def check_engine(engine: Engine) -> None:
     """Tries the engine on a model that stands alone, and notes in its findings what came of that."""
     capabilities, device, findings = engine.capabilities, engine.device, engine.findings
     ids = probe_tokens(_PROMPT + _NEW, capabilities.limits.labels, device)
-    plain = capabilities.model(input_ids=ids[:1], use_cache=False, return_dict=True)["logits"]
     is_probed = attention.is_installed(base_model(capabilities.model))
     cache = KVCache(np.full(2, _PROMPT), np.arange(2), _NEW)
     spans = upload(cache.spans, device)
     try:
+        plain = capabilities.model(input_ids=ids[:1], use_cache=False, return_dict=True)["logits"]
         with engine.attending():
             if not is_probed:
                 probe(capabilities.model, device, True)
@@ -75,6 +75,8 @@ def check_engine(engine: Engine) -> None:
         if not _agree(capabilities, torch.stack(got), plain):
             findings.cannot_serve = "a trial run gave other logits than its own forward"
         findings.slot_bytes = cache.slot_bytes
+    finally:
+        cache.close()
 
 
 def check_can_generate(capabilities: Capabilities) -> None:

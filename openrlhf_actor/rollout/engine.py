@@ -113,29 +113,33 @@ class Engine:
         prompts = prompts[wave[0] // n : wave[-1] // n + 1]
         cache = KVCache(np.array([len(prompt) for prompt in prompts]), prompt_of_row, limit - 1)
         cells, spans, index = (upload(array, self.device) for array in (wave * limit, cache.spans, prompt_of_row))
-        rows = _Rows(wave, draws.sample(self.prefill(prompts, cache, most_tokens)[index], cells), spans, cells)
+        with closing(cache), closing(Graphs(self.device)) as graphs:
+            tokens = draws.sample(self.prefill(prompts, cache, most_tokens)[index], cells)
+            self._respond(_Rows(wave, tokens, spans, cells), cache, graphs, draws, stops)
+
+    def _respond(self, rows: _Rows, cache: KVCache, graphs: Graphs, draws: Draws, stops: Stops) -> None:
+        """Decodes from each row's first token until all have ended."""
 
         def step(rows: _Rows) -> None:
             logits = self.decode(rows.tokens, cache, rows.spans)
             rows.tokens.copy_(draws.sample(logits, rows.cells.add_(1)))
 
-        reader, column, replay = _Reader(draws.tokens, wave, stops), 1, None
-        with closing(Graphs(self.device)) as graphs:
-            while True:
-                reader.look(column, last=column == limit)
-                finished = stops.finished[rows.numbers]
-                if finished.all():
-                    return
-                if (size := self._size(finished, limit - column)) < len(finished):
-                    rows, replay = rows.select(np.sort(finished.argsort(kind="stable")[:size])), None
-                stop = min(limit, column + self._steps_between_looks)
-                for left in range(limit - column, limit - stop, -1):
-                    if replay is not None:
-                        replay()
-                    else:  # it compiles whatever this size needs, which a capture cannot
-                        step(rows)
-                        replay = self._capture(graphs, partial(step, rows), left - 1)
-                column = stop
+        reader, column, limit, replay = _Reader(draws.tokens, rows.numbers, stops), 1, draws.tokens.shape[1], None
+        while True:
+            reader.look(column, lags=column < limit and self._steps_between_looks > 1)
+            finished = stops.finished[rows.numbers]
+            if finished.all():
+                return
+            if (size := self._size(finished, limit - column)) < len(finished):
+                rows, replay = rows.select(np.sort(finished.argsort(kind="stable")[:size])), None
+            stop = min(limit, column + self._steps_between_looks)
+            for left in range(limit - column, limit - stop, -1):
+                if replay is not None:
+                    replay()
+                else:  # it compiles whatever this size needs, which a capture cannot
+                    step(rows)
+                    replay = self._capture(graphs, partial(step, rows), left - 1)
+            column = stop
 
     def _forward(self, metadata: AttentionMetadata, ids: Tensor, positions: Tensor, rows: Tensor | None = None) -> Any:
         """The logits (M, V) of a packed row (1, N), at the positions `rows` or at all."""
@@ -185,13 +189,13 @@ class _Reader:
         self._copies: list[tuple[int, Tensor, Any]] = []
         self._column = 0
 
-    def look(self, column: int, last: bool) -> None:
-        """Starts to copy the tokens before `column`, and reads the earlier copies, or with `last` all."""
+    def look(self, column: int, lags: bool) -> None:
+        """Starts to copy the tokens before `column`, and reads the earlier copies; unless it `lags`, this one too."""
         copy, device = self._tokens[:, self._column : column].to("cpu", non_blocking=True), self._tokens.device
         arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
         self._copies.append((self._column, copy, arrival))
         self._column = column
-        while len(self._copies) > (0 if last or arrival is None else 1):
+        while len(self._copies) > int(lags):
             start, copy, event = self._copies.pop(0)
             if event is not None:
                 event.synchronize()

@@ -43,6 +43,11 @@ class KVCache:
             self.layers[index - 1].next, self.layers[index].next = self.layers[index], self.layers[0]
         return self.layers[index]
 
+    def close(self) -> None:
+        """Frees the memory now. The ring would keep it until the next garbage collection."""
+        for layer in self.layers:
+            vars(layer).clear()
+
     @property
     def slot_bytes(self) -> int:
         return sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in self.layers)

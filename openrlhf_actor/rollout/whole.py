@@ -90,11 +90,12 @@ def _gather(model: nn.Module, sharding: Sharding) -> _Tables:
     tables: _Tables = {}
 
     def whole(source: Any, copy: bool) -> Any:
+        if not copy and id(source) not in values and not isinstance(source, DTensor):
+            return source  # the engine leaves it alone
         if id(source) not in made:
-            value = values.get(id(source), source.data)
-            if isinstance(value, DTensor):
-                value = value.to(sharding.device, dtype).full_tensor()  # type: ignore[attr-defined]
-            value = value.to(sharding.device, dtype, copy=copy)
+            value: Any = values.get(id(source), source.data)
+            value = value.to(sharding.device, dtype if value.is_floating_point() else None, copy=copy)
+            value = value.full_tensor() if isinstance(value, DTensor) else value
             made[id(source)] = source, nn.Parameter(value, source.requires_grad)
         return made[id(source)][1]
 

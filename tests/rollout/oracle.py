@@ -1,7 +1,10 @@
 """Decoding with no cache, no padding and no `generate`."""
 
+from contextlib import contextmanager
+
 import torch
 
+from ..oracle import logged, one_at_a_time
 from ..tiny import VOCABULARY
 
 
@@ -49,3 +52,30 @@ def assert_follows(drawn, probabilities):
     cells = int(common.sum())
     assert cells > 1
     assert ((counts - expected) ** 2 / expected.clamp(min=1)).sum() < cells + 5 * (2 * cells) ** 0.5
+
+
+@contextmanager
+def served_by(expected):
+    """Checks that a new Actor's first `generate`, inside the block, says that it ran on this path. Yields the log."""
+    with logged() as log:
+        yield log
+    [line] = [line for line in log if line.startswith("Sampling: ")]
+    assert line.startswith(
+        {"engine": "Sampling: this package's engine", "loop": "Sampling: transformers' loop"}[expected]
+    ), line
+
+
+def on_path(actor, path):
+    """Returns the Actor, which a hook keeps from the engine if `path` is "loop"."""
+    if path == "loop":
+        actor.model.get_input_embeddings().register_forward_pre_hook(lambda *_: None)
+    return actor
+
+
+def assert_log_probs(rollout, stock, temperature=1.0, atol=1e-4):
+    """Compares `log_probs` with the stock model's, on one sample at a time."""
+    want = one_at_a_time(stock, rollout.sequences, rollout.attention_mask, temperature)[0]
+    assert rollout.log_probs.dtype == torch.float32
+    torch.testing.assert_close(
+        rollout.log_probs.double(), want[:, -rollout.action_mask.shape[1] :] * rollout.action_mask, atol=atol, rtol=0
+    )

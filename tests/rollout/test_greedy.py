@@ -11,19 +11,23 @@ from openrlhf_actor import Actor, Rollout
 from ..loading.helpers import saved, stir_adapter, with_same_adapter
 from ..oracle import one_at_a_time
 from ..tiny import tiny_model, twin_models
-from .oracle import assert_greedy, greedy, ragged_prompts
+from .oracle import assert_greedy, assert_log_probs, greedy, on_path, ragged_prompts, served_by
 
 PACKABLE = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "qwen3_moe", "deepseek_v3"]
 UNPACKABLE = ["bloom", "falcon", "mamba", "qwen3_next", "llama4_text"]
 
 
 @pytest.mark.parametrize(
-    ("family", "packing"), [*((name, True) for name in PACKABLE), *((name, False) for name in ["llama", *UNPACKABLE])]
+    ("family", "packing"),
+    [*((name, True) for name in PACKABLE), *((name, False) for name in ["llama", "mistral", *UNPACKABLE])],
 )
 @pytest.mark.filterwarnings("error:.*left padding")
 def test_each_prompt_is_continued_as_if_alone(family, packing, device):
     model, stock = twin_models(family, "cpu" if family in UNPACKABLE else device)
-    assert_greedy(Actor(model, packing_samples=packing), stock, n=2)
+    # Falcon has the attention interface only in newer transformers.
+    is_served = model._can_set_attn_implementation() if family == "falcon" else family not in UNPACKABLE
+    with served_by("engine" if is_served else "loop"):
+        assert_log_probs(assert_greedy(Actor(model, packing_samples=packing, temperature=0.7), stock, n=2), stock, 0.7)
 
 
 def test_a_model_that_counts_padding_gets_none():
@@ -37,13 +41,16 @@ def test_a_model_that_decodes_differently_is_refused():
         Actor(tiny_model("roberta")).generate(*ragged_prompts(), max_new_tokens=2)
 
 
-def test_several_eos_ids_with_pad_among_them(device):
+@pytest.mark.parametrize("path", ["engine", "loop"])
+def test_several_eos_ids_with_pad_among_them(path, device):
     model, stock = twin_models(device=device)
     ids, mask = ragged_prompts(device)
     eos = [greedy(stock, ids[0, 4:], 1)[-1], greedy(stock, ids[3, 1:], 4)[-1]]
     ids[1, 2] = eos[0]  # in a prompt it ends nothing
-    actor = Actor(model, packing_samples=True, temperature=0.7)
-    rollout = assert_greedy(actor, stock, (ids, mask), eos=eos, pad=eos[0])
+    actor = on_path(Actor(model, packing_samples=True, temperature=0.7), path)
+    with served_by(path):
+        rollout = assert_greedy(actor, stock, (ids, mask), eos=eos, pad=eos[0])
+    assert_log_probs(rollout, stock, 0.7)
     assert {1, 7} < set(rollout.action_mask.sum(1).tolist())
 
     want = one_at_a_time(stock, rollout.sequences, rollout.attention_mask, 0.7)[0, :, -7:]
@@ -92,7 +99,7 @@ def test_training_mode_adds_no_noise_keeps_the_cache_and_comes_back(device):
     assert_greedy(actor, adapted)
     with model.transformer.wte.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1])):
         assert_greedy(actor, adapted, limit=3)
-    assert widths[:3] == [8, 1, 1]
+    assert widths[-3:] == [8, 1, 1]
     with actor.reference():
         assert_greedy(actor, stock)
     with mock.patch.object(model.transformer, "forward", side_effect=MemoryError), pytest.raises(MemoryError):
@@ -155,6 +162,16 @@ def test_frequencies_that_would_change_on_the_way_are_refused(kind):
         ({"eos_token_id": [1, 131]}, ValueError, "eos_token_id.* vocabulary of 131"),
         ({"eos_token_id": "</s>"}, TypeError, "eos_token_id='</s>'"),
         ({"pad_token_id": -1}, ValueError, "pad_token_id=-1"),
+        ({"min_p": 1.5}, ValueError, "min_p=1.5"),
+        ({"min_p": "0.1"}, TypeError, "min_p='0.1'"),
+        ({"suppress_tokens": [131]}, ValueError, "suppress_tokens holds 131"),
+        ({"suppress_tokens": [-1]}, ValueError, "suppress_tokens=-1"),
+        ({"suppress_tokens": range(131)}, ValueError, "whole vocabulary"),
+        ({"stop_strings": "?"}, ValueError, "tokenizer"),
+        ({"stop_strings": ["?", ""]}, ValueError, "stop_strings=.*not empty"),
+        ({"generator": 1}, TypeError, "generator=1"),
+        ({"return_support": True}, ValueError, "pass top_k"),
+        ({"progress": "yes"}, TypeError, "progress='yes'"),
         ({"repetition_penalty": 1.2}, TypeError, "repetition_penalty"),
         ({"input_ids": [[1, 2]]}, TypeError, "input_ids has type list"),
         ({"input_ids": torch.ones(2, 2)}, TypeError, "input_ids has dtype"),

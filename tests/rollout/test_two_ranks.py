@@ -5,6 +5,7 @@ import runpy
 from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from openrlhf_actor import Actor, Critic
+from openrlhf_actor.rollout import waves
 
 from ..distributed.engines import ds_config, wrap
 from ..distributed.training import Recipe, shared_checkpoint
@@ -20,14 +22,14 @@ from ..oracle import one_at_a_time
 from ..ranks import ON_THE_CPU, run_in_folders, selected
 from ..value_models import two_ranks as value_models
 from .chat import save_chat_model
-from .oracle import assert_follows, assert_greedy, greedy, ragged_prompts
+from .oracle import assert_follows, assert_greedy, assert_log_probs, greedy, ragged_prompts, served_by
 
 pytest.importorskip("deepspeed")
 
 SCRIPT = str(Path(__file__).parents[2] / "examples" / "ppo.py")
 
 
-def check_generate(engine, recipe, folder, device="cpu"):
+def check_generate(engine, recipe, folder, device="cpu", path="engine"):
     base, adapter = shared_checkpoint(folder, recipe)
     actor = Actor(adapter or base, bf16=False, ds_config=ds_config(engine), **recipe.options).train()
     actor.gradient_checkpointing_enable()
@@ -36,7 +38,9 @@ def check_generate(engine, recipe, folder, device="cpu"):
 
     first = (ids[:1], mask[:1])
     eos = greedy(model, ids[0, 4:], 1)
-    rollout = assert_greedy(actor, model, (ids, mask) if rank else first, eos=eos)
+    with served_by(path):
+        rollout = assert_greedy(actor, model, (ids, mask) if rank else first, eos=eos)
+    assert_log_probs(rollout, model)
     assert_greedy(actor, model, limit=1 if rank else 5, n=1 + rank)
     with pytest.raises(ValueError if rank else RuntimeError, match="top_p=2" if rank else "another rank"):
         actor.generate(ids, mask, max_new_tokens=3, top_p=1 + rank)
@@ -53,6 +57,29 @@ def check_generate(engine, recipe, folder, device="cpu"):
     with pytest.raises(AssertionError):  # so stale weights would show
         assert_follows(drawn, before)
     assert rollout.action_mask.shape[1] == (7 if rank else 1)
+
+
+def check_step_by_step(engine, recipe, folder):
+    """One rank has no room for the gathered weights, so neither gathers them."""
+    with mock.patch.object(waves, "free_bytes", lambda device: 10**10 if dist.get_rank() else 10**4):
+        check_generate(engine, recipe, folder, path="loop")
+
+
+def check_gathered_in_bf16(engine, folder):
+    """The copies have the type that the engine computes in, and the trainer's weights stay as they are."""
+    base, _ = shared_checkpoint(folder, Recipe())
+    actor = Actor(base, bf16=False, packing_samples=True)
+    wrap(actor, engine, "cpu")
+    before = [(p, p.to_local().clone()) for p in actor.parameters()]
+    with served_by("engine"):
+        rollout = actor.generate(*ragged_prompts(), max_new_tokens=5, n=4)
+    assert all(
+        p is q and torch.equal(p.to_local(), value) for p, (q, value) in zip(actor.parameters(), before, strict=True)
+    )
+    with torch.no_grad():
+        gap = (actor(**rollout._asdict()) - rollout.log_probs).abs().mean()
+    in_fp32 = one_at_a_time(stock(base), rollout.sequences, rollout.attention_mask)[0, :, -5:]
+    assert gap < 0.2 * (in_fp32 - rollout.log_probs).abs().mean()
 
 
 def check_one_rank_alone(engine, folder):
@@ -139,6 +166,8 @@ RECIPES = {
 ENGINES = {"zero3": RECIPES, "fsdp2": RECIPES, "fsdp1": ["tied"], "fsdp1 flat": ["lora"]}
 CASES = {
     **{f"{e}, {name}": partial(check_generate, e, RECIPES[name]) for e, names in ENGINES.items() for name in names},
+    **{f"{e}, step by step": partial(check_step_by_step, e, RECIPES["tied"]) for e in ("zero3", "fsdp1", "fsdp2")},
+    "fsdp2, bf16": partial(check_gathered_in_bf16, "fsdp2 bf16"),
     **{f"{engine}, one rank": partial(check_one_rank_alone, engine) for engine in ("zero2", "ddp")},
     "ppo learns": partial(check_ppo_learns, ["--zero-stage=3"]),
     "ppo resumes, zero2": partial(check_ppo_resumes, ["--zero-stage=2"]),
