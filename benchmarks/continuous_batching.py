@@ -40,7 +40,7 @@ class GenerateBatch:
     def __call__(self, prompts: Tensor, n: int, max_new_tokens: int, eos: list[int]) -> int:
         """Returns the number of sampled tokens."""
         self.config.max_new_tokens, self.config.eos_token_id = max_new_tokens, eos or -1
-        batching = ContinuousBatchingConfig(use_cuda_graph=prompts.is_cuda, max_memory_percent=0.4)
+        batching = ContinuousBatchingConfig(use_cuda_graph=prompts.is_cuda, max_memory_percent=0.3)
         rows = prompts.repeat_interleave(n, 0).tolist()  # it shares the blocks of equal prompts
         with builtin_flash_attention():
             results = self.model.generate_batch(rows, self.config, batching, persistent_manager=True)

@@ -1,5 +1,6 @@
 """Decoder layers compiled for decoding, where norms, rotations and gates would be most of a step's kernels."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -42,6 +43,10 @@ def switches(layers: list[nn.Module]) -> Switches:
     for module in (module for layer in layers for module in all_modules(layer)):
         if _is_ligers(module):  # the compiler fuses more when it sees the model's own code
             found.append((module, "forward", ...))
+        # transformers' hooks that record outputs do not compile, and a decode step asks for none.
+        kept = {key: hook for key, hook in module._forward_hooks.items() if not _records_outputs(hook)}
+        if len(kept) < len(module._forward_hooks):
+            found.append((module, "_forward_hooks", OrderedDict(kept)))
     return found
 
 
@@ -50,6 +55,10 @@ def compiling(changes: Switches) -> Iterator[None]:
     # All models in the process share the function, and each kind of layer counts towards the limit.
     with switched(changes), torch._dynamo.config.patch(recompile_limit=128):
         yield
+
+
+def _records_outputs(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def _is_ligers(module: nn.Module) -> bool:

@@ -28,11 +28,13 @@ class Graphs:
         recover from a capture that CUDA has given up.
         """
         # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
-        graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.MemPool()
+        graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         with torch.cuda.stream(_side_stream(self._device)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode|The CUDA Graph is empty")
-            _set_up_blas(self._device)
+            if self._pool is None:
+                _set_up_blas(self._device)
+                self._pool = torch.cuda.MemPool()  # unlike a graph's own pool, it is freed as soon as it is dropped
             graph.capture_begin(self._pool.id, capture_error_mode="thread_local")  # NCCL's threads go on
             try:
                 with nullcontext() if trusted else _refusing_waits():
