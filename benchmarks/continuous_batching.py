@@ -1,6 +1,5 @@
 """transformers' continuous batching at its best on a machine without flash-attn 2 or 3: the peer of `generate`."""
 
-import copy
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +7,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import initialization
 from transformers.integrations import flash_paged
+
+from openrlhf_actor.layers import liger
 
 ATTENTION = "paged|flash_attention_2"
 
@@ -29,10 +30,12 @@ def builtin_flash_attention() -> Iterator[None]:
 
 
 class GenerateBatch:
-    """`generate_batch` on the weights of `model`. It keeps its cache and its CUDA graphs from call to call."""
+    """`generate_batch` with Liger's kernels. It keeps its cache and its CUDA graphs from call to call."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        if model.device.type == "cuda":
+            liger.apply(model)
         self.model.config._attn_implementation = ATTENTION
         self.config = GenerationConfig(do_sample=True, top_k=0, pad_token_id=0)
         gc.freeze()  # each call ends with a full collection, which should not be charged for the benchmark's objects

@@ -26,6 +26,8 @@ from .models import llama_8b, qwen_1_5b
 Row = dict[str, Any]
 DEVICE = "cuda"
 N = 8
+OPTIONS = {"packing_samples": True, "use_liger_kernel": True}
+LORA = {"lora_rank": 16, "target_modules": "all-linear", **OPTIONS}
 SMALL_CARD = 24 * GIB
 
 
@@ -81,7 +83,8 @@ def sample(actor: Actor, config: Any, load: Load, **options: Any) -> Rollout:
 def gap(actor: Actor, rollout: Rollout) -> Row:
     """How far the first 16 responses' `log_probs` are from `forward`'s, in nats."""
     part = Rollout(*(tensor[:16] for tensor in rollout))
-    gaps = (actor(**part._asdict()) - rollout.log_probs[:16])[part.action_mask]
+    with torch.compiler.set_stance("force_eager"):  # compiling the training graph would take longer than the case
+        gaps = (actor(**part._asdict()) - rollout.log_probs[:16])[part.action_mask]
     sizes = {"gap_mean": gaps.abs().mean(), "gap_max": gaps.abs().max(), "gap_bias": gaps.mean()}
     return {name: round(float(size), 5) for name, size in sizes.items()}
 
@@ -135,7 +138,7 @@ def on_zero3(actor: Actor) -> Actor:
 
 
 class Cases:
-    """Each method yields rows. `plain` has the figures that the others are compared with."""
+    """Each method but `measure` is a case, and yields its rows."""
 
     def __init__(self, rounds: int, profiles: bool) -> None:
         self.rounds, self.profiles = rounds, profiles
@@ -148,7 +151,7 @@ class Cases:
 
     def plain(self) -> Iterator[Row]:
         model = qwen_1_5b()
-        actor, load = Actor(model, packing_samples=True), LOADS["64 rows"]
+        actor, load = Actor(model, **OPTIONS), LOADS["64 rows"]
         for name in LOADS:
             yield self.measure(actor, model.config, name)
         unseen = [
@@ -158,10 +161,9 @@ class Cases:
         yield self.measure(actor, model.config, "64 rows", top_p=0.95) | {"load": "64 rows, top_p=0.95"}
 
     def generate_batch(self) -> Iterator[Row]:
-        model = qwen_1_5b()
-        vocabulary = model.config.vocab_size
         for names in ["64 rows"], ["256 rows", "mixed lengths"]:  # its buffers are sized by the first call
-            with closing(GenerateBatch(model)) as peer:
+            with closing(GenerateBatch(qwen_1_5b())) as peer:
+                vocabulary = peer.model.config.vocab_size
                 for name in names:
                     load = LOADS[name]
                     calls = [(load.prompts(vocabulary), N, load.new, load.eos(vocabulary)) for _ in range(2)]
@@ -170,17 +172,17 @@ class Cases:
 
     def lora(self) -> Iterator[Row]:
         model = qwen_1_5b()
-        actor = with_adapter(Actor(model, lora_rank=16, target_modules="all-linear", packing_samples=True))
+        actor = with_adapter(Actor(model, **LORA))
         for name in "64 rows", "256 rows":
             yield self.measure(actor, model.config, name)
 
     def zero3(self) -> Iterator[Row]:
         model = qwen_1_5b()
-        yield self.measure(on_zero3(Actor(model, packing_samples=True)), model.config, "64 rows")
+        yield self.measure(on_zero3(Actor(model, **OPTIONS)), model.config, "64 rows")
         dist.destroy_process_group()
 
     def qlora_8b(self) -> Iterator[Row]:
-        actor = with_adapter(Actor(llama_8b(quantized=True), packing_samples=True))
+        actor = with_adapter(Actor(llama_8b(quantized=True), **LORA))
         config, loads = actor.model.config, [LOADS["64 rows"]._replace(new=16), LOADS["64 rows"]]
         yield {"load": "64 rows", **ours(actor, config, loads)}
         torch.cuda.empty_cache()

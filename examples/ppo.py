@@ -35,8 +35,8 @@ class Experience(NamedTuple):
     action_mask: Tensor  # (B, A)
     old: Tensor  # (B, A) log-probabilities under the policy that sampled
     reference: Tensor  # (B, A) and under the model before training
-    advantages: Tensor  # (B, 1), or (B, A) with a critic
-    returns: Tensor  # likewise: what a critic learns to predict
+    advantages: Tensor  # (B, A)
+    returns: Tensor  # (B, A): what a critic learns to predict. Without one, the rewards (B, 1).
 
 
 def make_problem(rng: random.Random, largest: int) -> tuple[list[dict[str, str]], int]:
@@ -88,6 +88,8 @@ def collect(
         eos_token_id=tokenizer.eos_token_id,
     )
     old = actor(**rollout._asdict())
+    # Sampling runs other kernels than scoring. A truncated importance weight makes up for their rounding.
+    weights = (old - rollout.log_probs).exp().clamp(max=2)
     if reference is None:
         with actor.reference():
             before = actor(**rollout._asdict())
@@ -103,10 +105,11 @@ def collect(
     stats = {"reward": float(rewards.mean()), "length": float(rollout.action_mask.sum(1).float().mean())}
     if critic is None:
         advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
-        return Experience(*rollout, old, before, advantages.view(-1, 1), rewards.view(-1, 1)), stats
+        return Experience(*rollout, old, before, weights * advantages.view(-1, 1), rewards.view(-1, 1)), stats
     values = critic(**rollout._asdict())
     advantages = gae(values, rewards.view(-1, 1), rollout.action_mask, args.gamma, args.lam)
-    return Experience(*rollout, old, before, whitened(advantages, rollout.action_mask), values + advantages), stats
+    weighted = weights * whitened(advantages, rollout.action_mask)
+    return Experience(*rollout, old, before, weighted, values + advantages), stats
 
 
 def token_means(mask: Tensor, *tensors: Tensor) -> list[Tensor]:

@@ -228,7 +228,7 @@ class Actor(Facade):
             progress=progress,
             policy_temperature=self.temperature,
         )
-        settings = Settings(self.packing_samples, self._attention, getattr(self, "compile_layers", None))
+        settings = Settings(self.packing_samples, self._attention, self.compile_layers)
         return self._sampler.generate(self.model, input_ids, attention_mask, request, settings)
 
     def reference(self, *, adapter: str | None = None) -> AbstractContextManager[None]:

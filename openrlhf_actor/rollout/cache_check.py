@@ -31,7 +31,8 @@ def ignores_padding(capabilities: Capabilities, step: Step, device: torch.device
     mask = torch.ones(2, width, dtype=torch.bool, device=device)
     mask[0, :_PADDING] = False
 
-    plain = step(input_ids=ids[:1, _PADDING:], use_cache=False)["logits"]
+    with torch.compiler.set_stance("force_eager"):
+        plain = step(input_ids=ids[:1, _PADDING:], use_cache=False)["logits"]
 
     def agrees(start: int) -> bool:
         got = _forced_logits(capabilities, step, ids[:, start:], mask[:, start:])
@@ -59,7 +60,8 @@ def check_engine(engine: Engine) -> None:
     cache = KVCache(np.full(2, _PROMPT), np.arange(2), _NEW)
     spans = upload(cache.spans, device)
     try:
-        plain = capabilities.model(input_ids=ids[:1], use_cache=False, return_dict=True)["logits"]
+        with torch.compiler.set_stance("force_eager"):
+            plain = capabilities.model(input_ids=ids[:1], use_cache=False, return_dict=True)["logits"]
         with engine.attending():
             if not is_probed:
                 probe(capabilities.model, device, True)

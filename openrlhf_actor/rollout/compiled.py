@@ -1,8 +1,6 @@
 """Decoder layers compiled for decoding, where norms, rotations and gates would be most of a step's kernels."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -11,75 +9,69 @@ from torch import Tensor, nn
 from torch._dynamo import exc
 from torch.utils._pytree import tree_leaves
 
-from ..layers.switches import Switches, all_modules, switched
+from ..layers.compile import own_forward
+from ..layers.on_module import OnModule, forwards
+from ..layers.switches import Switches, all_modules
 
 CompileErrors = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
-_LEAST_WEIGHTS = 50_000_000
+_NARROWEST = 512  # hidden size, as for training
 _LEAST_TOKENS = 16
+_DYNAMO = {
+    "recompile_limit": 128,  # for all models of the process together
+    "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
+}
+_INDUCTOR = {
+    "emulate_precision_casts": True,  # round where `forward` rounds
+    "deterministic": True,  # no timing decides the order of a sum, so a seed gives one rollout
+    "pattern_matcher": False,  # it takes seconds
+    "triton.autotune_pointwise": False,
+}
 
 
-def why_not_worthwhile(layers: list[nn.Module], device: torch.device, new_tokens: int) -> str | None:
+def why_not_worthwhile(hidden_size: int, device: torch.device, new_tokens: int) -> str | None:
     """Why compiling, which takes seconds, is left out unless it is asked for."""
-    if device.type != "cuda":
-        return "it pays only on a GPU"
-    if new_tokens < _LEAST_TOKENS:
-        return "the responses are too short to repay it"
-    if sum(parameter.numel() for layer in layers for parameter in layer.parameters()) < _LEAST_WEIGHTS:
-        return "the model is too small to repay it"
+    if device.type != "cuda" or hidden_size < _NARROWEST or new_tokens < _LEAST_TOKENS:
+        return f"that pays only on a GPU, from a hidden size of {_NARROWEST} and {_LEAST_TOKENS} new tokens"
     return None
 
 
 def why_cannot_compile(layers: list[nn.Module]) -> str | None:
     if not layers:
-        return "the model has no decoder layers of transformers' kind"
-    if any(vars(layer).get("forward") is not None for layer in layers):
-        return "a decoder layer's forward has been replaced"
+        return "no decoder layers were found"
+    if not all(isinstance(forward, OnModule) for layer in layers for forward in forwards(layer)):
+        return "a decoder layer has a forward that is not its class's"
+    # A graph takes the alignment of the first layer's weights for granted.
+    if any(parameter.data_ptr() % 16 for layer in layers for parameter in layer.parameters()):
+        return "an engine's buffer leaves a weight unaligned"
     return None
 
 
 def switches(layers: list[nn.Module]) -> Switches:
     """What makes `layers` run one compiled function, for any number of rows and any size of cache."""
     found: Switches = [(layer, "forward", partial(_run, layer)) for layer in layers]
-    for module in (module for layer in layers for module in all_modules(layer)):
-        if _is_ligers(module):  # the compiler fuses more when it sees the model's own code
-            found.append((module, "forward", ...))
+    for module in (module for layer in layers for module in all_modules(layer) if module._forward_hooks):
         # transformers' hooks that record outputs do not compile, and a decode step asks for none.
-        kept = {key: hook for key, hook in module._forward_hooks.items() if not _records_outputs(hook)}
-        if len(kept) < len(module._forward_hooks):
-            found.append((module, "_forward_hooks", OrderedDict(kept)))
+        kept = [(key, hook) for key, hook in module._forward_hooks.items() if not _records_outputs(hook)]
+        found.append((module, "_forward_hooks", OrderedDict(kept)))
     return found
-
-
-@contextmanager
-def compiling(changes: Switches) -> Iterator[None]:
-    # All models in the process share the function, and each kind of layer counts towards the limit.
-    with switched(changes), torch._dynamo.config.patch(recompile_limit=128):
-        yield
 
 
 def _records_outputs(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def _is_ligers(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    if not isinstance(forward, partial):
-        return False
-    is_rebound = getattr(forward.func, "__code__", None) is type(module).forward.__code__
-    return is_rebound or getattr(forward.func, "__module__", "").endswith(".liger_layers")
-
-
-def _run(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _run(layer: Any, *args: Any, **kwargs: Any) -> Any:
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor) and value.ndim > 1]
     for tensor in tensors:
         if tensor.shape[1] == tensors[0].shape[1]:  # the hidden states are (1, rows, width)
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
-    return _compiled()(layer, args, kwargs)
+    return _compiled()(own_forward(layer.__class__), layer, args, kwargs)
 
 
 @cache
 def _compiled() -> Any:
-    def decode_layer(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-        return type(layer).forward(layer, *args, **kwargs)
+    def decode_layer(forward: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        return forward(layer, *args, **kwargs)
 
-    return torch.compile(decode_layer, fullgraph=True, dynamic=False)
+    function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=dict(_INDUCTOR))
+    return torch._dynamo.config.patch(_DYNAMO)(function)

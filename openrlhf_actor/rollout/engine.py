@@ -1,7 +1,7 @@
 """The engine: prefill, decode and sample, as plain steps on this package's attention."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -91,7 +91,7 @@ class Engine:
     def decode(self, tokens: Tensor, cache: KVCache, spans: Tensor) -> Tensor:
         """Stores one more token (B,) of each row, moves `spans` on, and returns the logits (B, V) after it."""
         try:
-            with compiled.compiling(self.compiled_layers) if self.compiled_layers else nullcontext():
+            with switched(self.compiled_layers):
                 positions = spans[None, :, POSITION].clone(memory_format=torch.contiguous_format)
                 logits = self._forward(Decoding(cache, spans), tokens[None], positions)
         except compiled.CompileErrors as error:

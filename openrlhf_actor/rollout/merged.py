@@ -11,7 +11,8 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ..hf.origin import whole_value
-from ..layers.on_module import OnModule
+from ..layers.lora_linear import LeanForward
+from ..layers.on_module import forwards
 from ..layers.switches import Switches, all_modules
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 number
@@ -79,8 +80,7 @@ def _is_4bit(module: Any) -> bool:
 
 def _recipe(layer: Any) -> _Recipe | None:
     """None for a layer that is more than `base + scale * B @ A`."""
-    forwards = [vars(module).get("forward") for module in all_modules(layer)]
-    if not all(forward is None or (isinstance(forward, OnModule) and forward.inner is None) for forward in forwards):
+    if not all(isinstance(forward, LeanForward) for module in all_modules(layer) for forward in forwards(module)):
         return None
     base = layer if _is_4bit(layer) else layer.base_layer
     if _is_4bit(base):

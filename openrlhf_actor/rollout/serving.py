@@ -1,5 +1,6 @@
 """Serves one call with the engine, if it can: gathers the weights, plans the memory, and runs the waves."""
 
+import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from .. import logs
 from ..distributed.errors import share, together
 from ..distributed.sharding import Sharding
 from ..hf.hooks import user_keys
-from ..hf.structure import decoder_layers, model_name, text_config
+from ..hf.structure import decoder_layers, expert_blocks, text_config
 from ..hf.unwrap import base_model, evaluating, outermost
 from ..layers import lm_head
 from ..layers.switches import all_modules, switched
@@ -59,11 +60,10 @@ def serve(call: Call, settings: Settings, findings: Findings) -> str | None:
     if reason := _on_any_rank(call, reason):
         return reason
 
-    layers = decoder_layers(model)
     implementation = settings.attn_implementation if settings.attn_implementation in IMPLEMENTATIONS else None
     engine = Engine(call.capabilities, device, findings, implementation)
     lm_head.install(call.capabilities.model)  # before its hook would go into a table that is only lent
-    with evaluating(model), whole.standing_alone(model, sharding, layers), torch.cuda.device_of(call.draws.tokens):
+    with evaluating(model), whole.standing_alone(model, sharding), torch.cuda.device_of(call.draws.tokens):
         with together(sharding.group, "generate", device):
             if not findings.slot_bytes:
                 check_engine(engine)
@@ -77,7 +77,7 @@ def serve(call: Call, settings: Settings, findings: Findings) -> str | None:
         if reason := _on_any_rank(call, reason):
             return reason
         with together(sharding.group, "generate", device):  # each rank at its own pace
-            _run(call, engine, layers, costs, budget, settings.compile_layers)
+            _run(call, engine, costs, budget, settings.compile_layers)
     return None
 
 
@@ -116,17 +116,15 @@ def _why_cannot_serve(call: Call) -> str | None:
 def _costs(call: Call, findings: Findings) -> waves.Costs:
     base, request = base_model(call.capabilities.model), call.request
     table = next(base.get_input_embeddings().parameters())
-    width = getattr(text_config(base), "hidden_size", table.shape[-1])
     sorts = request.top_k is None and request.top_p not in (None, 1)
     # fp32 copies of a row's logits: in a plain step, and again in the graphs' own memory.
     row = 2 * (14 if sorts else 4) * 4 * (call.capabilities.limits.labels or len(table))
-    return waves.Costs(findings.slot_bytes, _ACTIVATIONS * width * table.element_size(), row, request.max_new_tokens)
+    token = _ACTIVATIONS * _hidden_size(call) * table.element_size()
+    return waves.Costs(findings.slot_bytes, token, row, int(request.max_new_tokens))
 
 
-def _run(
-    call: Call, engine: Engine, layers: list[nn.Module], costs: waves.Costs, budget: int, compiles: bool | None
-) -> None:
-    lengths, n = call.prompts.lengths, int(call.request.n)
+def _run(call: Call, engine: Engine, costs: waves.Costs, budget: int, compiles: bool | None) -> None:
+    lengths, n, layers = call.prompts.lengths, int(call.request.n), decoder_layers(call.capabilities.model)
     logs.report("Sampling: this package's engine.")
     if whole.is_sharded(call.sharding):
         logs.report("Decoding: on weights that are gathered once for the call.")
@@ -156,13 +154,20 @@ def _run(
 
 
 def _choose_layers(call: Call, engine: Engine, layers: list[nn.Module], compiles: bool | None) -> None:
-    reason = compiled.why_cannot_compile(layers)
-    if compiles and reason:
-        raise ValueError(f"compile_layers=True cannot decode {model_name(call.model)}: {reason}; pass None or False.")
+    reason = "compile_layers=False" if compiles is False else None
     if compiles is None:
+        reason = compiled.why_not_worthwhile(_hidden_size(call), call.device, call.request.max_new_tokens)
+    # As in training, experts are not promised to compile.
+    engine.must_compile = bool(compiles) and not expert_blocks(call.capabilities.model)
+    if not engine.must_compile:
         reason = reason or engine.findings.cannot_compile
-        reason = reason or compiled.why_not_worthwhile(layers, call.device, call.request.max_new_tokens)
-    elif not compiles:
-        reason = "compile_layers=False"
+    reason = reason or compiled.why_cannot_compile(layers)
+    if compiles and reason:
+        warnings.warn(f"compile_layers=True, but generate runs the layers uncompiled: {reason}.", stacklevel=6)
     logs.report(f"Decoding: plain layers. Not compiled: {reason}." if reason else "Decoding: compiled layers.")
-    engine.compiled_layers, engine.must_compile = [] if reason else compiled.switches(layers), bool(compiles)
+    engine.compiled_layers = [] if reason else compiled.switches(layers)
+
+
+def _hidden_size(call: Call) -> int:
+    base = base_model(call.capabilities.model)
+    return getattr(text_config(base), "hidden_size", None) or next(base.get_input_embeddings().parameters()).shape[-1]

@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor
 from ..distributed import zero3
 from ..distributed.sharding import Sharding, gathered
 from ..hf.unwrap import peeled
-from ..layers.on_module import OnModule
 from ..layers.switches import Switches, all_modules, switched
 
 _ENGINES = ("deepspeed.", "torch.distributed.")  # whose hooks gather and release weights
@@ -37,7 +36,7 @@ def gathered_bytes(model: nn.Module, sharding: Sharding) -> int:
     """The most memory that gathering takes."""
     ranks = 1 if sharding.group is None else torch.distributed.get_world_size(sharding.group)
     dtype = next(iter(_compute_dtypes(sharding)), None)
-    units = [unit._flat_param for unit in sharding.fsdp_units if isinstance(unit, FullyShardedDataParallel)]
+    units: list[Any] = [unit._flat_param for unit in sharding.fsdp_units if isinstance(unit, FullyShardedDataParallel)]
     if flat := [parameter for parameter in units if parameter is not None]:
         counts = [(parameter.numel() * ranks, parameter) for parameter in flat]
     else:
@@ -47,11 +46,8 @@ def gathered_bytes(model: nn.Module, sharding: Sharding) -> int:
 
 
 @contextmanager
-def standing_alone(model: nn.Module, sharding: Sharding, layers: list[nn.Module]) -> Iterator[None]:
-    """A block in which the transformers model inside `model` is a plain one. Entering it is collective if sharded.
-
-    `layers`, the decoder layers, lose what this package has put on them for training.
-    """
+def standing_alone(model: nn.Module, sharding: Sharding) -> Iterator[None]:
+    """A block in which the transformers model inside `model` is a plain one. Entering it is collective if sharded."""
     modules = all_modules(model)
     switches = _with_whole_weights(model, sharding) if is_sharded(sharding) else []
     for module in modules:
@@ -60,11 +56,6 @@ def standing_alone(model: nn.Module, sharding: Sharding, layers: list[nn.Module]
             switches.append((module, "_modules", children))
         if vars(module).get("_compiled_call_impl") is not None:
             switches.append((module, "_compiled_call_impl", None))
-    for layer in layers:
-        forward = vars(layer).get("forward")
-        while isinstance(forward, OnModule):
-            forward = forward.inner
-        switches.append((layer, "forward", ... if forward is None else forward))
     with switched(switches):
         yield
 

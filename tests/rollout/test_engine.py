@@ -219,7 +219,7 @@ def test_all_layers_rows_and_lengths_share_one_compiled_graph(family):
     model, oracle = twin_models(family, layers=4)
     actor = compiling(Actor(model), True)
     with (
-        mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, *args: counter(*args)),
+        mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, *args, **__: counter(*args)),
         served_by("engine"),
     ):
         assert_log_probs(actor.generate(*ragged_prompts(), max_new_tokens=12, n=2, eos_token_id=range(25)), oracle)
