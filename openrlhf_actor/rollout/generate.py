@@ -21,6 +21,7 @@ from .result import Rollout, assemble
 from .sampling import Draws
 from .serving import Call, Settings, serve
 from .stopping import Stops
+from .waves import check_results_fit
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Sampler:
                 eos, pad = request.special_tokens(capabilities)
                 prompts, n = request.prompts(input_ids, attention_mask, capabilities), int(request.n)
                 check_can_generate(capabilities)
+                check_results_fit(request, len(prompts.lengths) * n, device)
                 draws = Draws(request, len(prompts.lengths) * n, device)
                 bar = tqdm(desc="Sampling", total=draws.tokens.numel(), unit="token", disable=not request.progress)
                 last_tokens = np.repeat(prompts.tokens[prompts.bounds[1:] - 1], n)

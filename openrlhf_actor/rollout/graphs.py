@@ -27,6 +27,14 @@ class Graphs:
         Unless the step is `trusted` not to wait, a wait is stopped before it reaches the driver: PyTorch does not
         recover from a capture that CUDA has given up.
         """
+        try:
+            return self._capture(step, trusted)
+        except torch.OutOfMemoryError:
+            pass
+        torch.cuda.empty_cache()  # graphs need fresh memory, and during a capture the allocator gives none back
+        return self._capture(step, trusted)
+
+    def _capture(self, step: Callable[[], None], trusted: bool) -> Callable[[], None]:
         # Not `torch.cuda.graph`, which waits for the GPU and empties the allocator's cache.
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from ..layout.batch import Indices
+from .request import Request
 
 MAX_ROWS = 2048  # more are no faster for each token
 PREFILL_TOKENS = 16384
@@ -24,6 +25,17 @@ def free_bytes(device: torch.device) -> int:
     )
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     return int(_USABLE * (min(free + reserved, allowed) - active - split))
+
+
+def check_results_fit(request: Request, rows: int, device: torch.device) -> None:
+    """Raises if there is no room for what `Draws` records, which waves do not make smaller."""
+    column = rows * (28 + 8 * request.support_width)
+    if (room := free_bytes(device) // column) < request.max_new_tokens:
+        fix = f"pass max_new_tokens={room} or fewer, or fewer rows" if room > 0 else "pass fewer rows"
+        raise ValueError(
+            f"{rows} responses of max_new_tokens={request.max_new_tokens} need "
+            f"{column * request.max_new_tokens / 2**20:,.1f} MiB of memory for the results alone; {fix}."
+        )
 
 
 @dataclass(frozen=True)

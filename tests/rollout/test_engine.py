@@ -168,6 +168,8 @@ def test_a_large_request_is_served_in_waves_with_the_same_result(device, monkeyp
     assert actor.generate(*prompts, max_new_tokens=room, eos_token_id=range(99)).action_mask.any()
     with pytest.raises(ValueError, match=f"pass max_new_tokens={room} or fewer"):
         actor.generate(*prompts, max_new_tokens=room + 1)
+    with pytest.raises(ValueError, match=r"results alone; pass max_new_tokens=\d+ or fewer"):
+        actor.generate(*prompts, max_new_tokens=10**12)
 
 
 def test_transformers_loop_halves_a_batch_that_runs_out_of_memory():

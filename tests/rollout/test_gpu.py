@@ -98,3 +98,20 @@ def test_memory_comes_back_and_a_limit_makes_waves():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert run.call_count > 1
+
+
+def test_a_capture_finds_memory_that_training_has_left_in_the_allocators_cache():
+    actor, prompts = Actor(tiny_model(vocab_size=50_000).cuda().bfloat16()), ragged_prompts("cuda")
+    actor.generate(*prompts, max_new_tokens=1)
+    torch.cuda.empty_cache()
+    blocks = [torch.empty(256 << 20, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    del blocks
+    limit = torch.cuda.memory_reserved() + (90 << 20)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with mock.patch.object(actor._preparation, "_said", set()), served_by("engine") as log:
+            rollout = actor.generate(*prompts, max_new_tokens=12, n=80, eos_token_id=[])  # logits of 80 MB
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert GRAPHS in log
+    assert_near_forward(actor, rollout)

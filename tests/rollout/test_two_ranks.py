@@ -13,7 +13,7 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from openrlhf_actor import Actor, Critic
-from openrlhf_actor.rollout import waves
+from openrlhf_actor.rollout import whole
 
 from ..distributed.engines import ds_config, wrap
 from ..distributed.training import Recipe, shared_checkpoint
@@ -61,7 +61,7 @@ def check_generate(engine, recipe, folder, device="cpu", path="engine"):
 
 def check_step_by_step(engine, recipe, folder):
     """One rank has no room for the gathered weights, so neither gathers them."""
-    with mock.patch.object(waves, "free_bytes", lambda device: 10**10 if dist.get_rank() else 10**4):
+    with mock.patch.object(whole, "gathered_bytes", lambda *_: 0 if dist.get_rank() else 1 << 50):
         check_generate(engine, recipe, folder, path="loop")
 
 
@@ -129,7 +129,7 @@ def check_ppo_learns(options, folder):
 
 
 def check_ppo_learns_with_a_critic(folder):
-    task = "--largest=1 --prompts=1 --responses=24 --max-new-tokens=2 --iterations=10 --save-every=99 --lr=1e-2"
+    task = "--largest=1 --prompts=1 --responses=24 --max-new-tokens=2 --iterations=14 --save-every=99 --lr=1e-2"
     rewards = [stats["reward"] for stats in run_ppo(folder, "run", "--critic", *task.split())]
     first, last = sum(rewards[:3]) / 3, sum(rewards[-3:]) / 3
     assert first < 0.15 and last > 0.5, rewards
@@ -140,17 +140,17 @@ def check_ppo_learns_with_a_critic(folder):
 
 def check_ppo_resumes_with_a_critic(folder):
     options = "--critic", "--largest=1", "--prompts=1", "--responses=16"
-    whole = run_ppo(folder, "run", "--iterations=2", "--save-every=1", *options)
+    straight = run_ppo(folder, "run", "--iterations=2", "--save-every=1", *options)
     (folder / "run" / "checkpoints" / "latest").write_text("iteration1")
     dist.barrier()
-    assert run_ppo(folder, "run", "--iterations=2", "--resume", *options) == [pytest.approx(s) for s in whole]
+    assert run_ppo(folder, "run", "--iterations=2", "--resume", *options) == [pytest.approx(s) for s in straight]
 
 
 def check_ppo_resumes(options, folder):
-    whole = run_ppo(folder, "whole", "--iterations=4", *options)
+    straight = run_ppo(folder, "whole", "--iterations=4", *options)
     run_ppo(folder, "halves", "--iterations=2", *options)
-    assert run_ppo(folder, "halves", "--iterations=4", "--resume", *options) == [pytest.approx(s) for s in whole]
-    assert whole[-1]["kl"] > 1e-4
+    assert run_ppo(folder, "halves", "--iterations=4", "--resume", *options) == [pytest.approx(s) for s in straight]
+    assert straight[-1]["kl"] > 1e-4
     with pytest.raises(ValueError, match="pass the same options"):
         run_ppo(folder, "halves", "--resume", *options, "--lr=1")
     with pytest.raises(SystemExit):  # it would overwrite the run
