@@ -67,7 +67,7 @@ class Engine:
     implementation: str | None = None  # of the prefill's attention
     compiled_layers: Switches = field(default_factory=list)
     must_compile: bool = False
-    form: Any = None  # what else decides which kernels a step runs
+    is_merged: bool = False
 
     def attending(self) -> AbstractContextManager[None]:
         """A block in which the model has this package's attention, whichever it is trained with."""
@@ -151,7 +151,8 @@ class Engine:
 
     @property
     def _form(self) -> Any:
-        return self.form, bool(self.compiled_layers), torch.are_deterministic_algorithms_enabled()
+        """What decides which kernels a step runs."""
+        return self.is_merged, bool(self.compiled_layers), torch.are_deterministic_algorithms_enabled()
 
     @property
     def _uses_graphs(self) -> bool:

@@ -29,7 +29,8 @@ class Sampler:
     """Samples from an Actor's model, and remembers what the checks found out about it."""
 
     preparation: Preparation
-    checked: Capabilities | None = None  # the model that the next two are about
+    checked: Capabilities | None = None  # with `precision`, the model that the rest is about
+    precision: tuple[torch.dtype, bool] | None = None
     findings: Findings = field(default_factory=Findings)
     ignores_padding: bool | None = None  # in transformers' loop
 
@@ -39,8 +40,10 @@ class Sampler:
         with torch.no_grad(), self.preparation.calling(model) as sharding, ExitStack() as stack:
             device = compute_device(model, sharding, input_ids)
             capabilities = self.preparation.capabilities(model, sharding, device, settings.packing)
-            if self.checked is not capabilities:
-                self.checked, self.findings, self.ignores_padding = capabilities, Findings(), None
+            precision = next(model.parameters()).dtype, torch.is_autocast_enabled(device.type)
+            if self.checked is not capabilities or self.precision != precision:
+                self.checked, self.precision = capabilities, precision
+                self.findings, self.ignores_padding = Findings(), None
             with together(sharding.group, "generate", device):
                 request.check(capabilities)
                 eos, pad = request.special_tokens(capabilities)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..ops.nucleus import nucleus_threshold
 from .request import Request
 
 _BLOCK = 512  # tokens are drawn in two stages: a block of the vocabulary, then a token in it
@@ -46,16 +47,12 @@ class Draws:
 
     def _draw(self, logits: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
         request, logits, ids = self._request, self._allowed(logits), None
-        cuts_tail = request.top_p is not None and request.top_p < 1
         top = logits.amax(1, keepdim=True)
         if request.top_k is not None:
             logits, ids = logits.topk(min(int(request.top_k), logits.shape[1]))
-        elif cuts_tail:
-            logits, ids = logits.sort(1, descending=True)
         weights = _tempered(logits - top, request.temperature).exp_()  # the likeliest token has 1
-        if cuts_tail:
-            running = weights.cumsum(1)
-            weights[:, 1:].masked_fill_(running[:, :-1] >= running[:, -1:] * float(request.top_p or 1), 0)
+        if request.top_p is not None and request.top_p < 1:
+            weights.masked_fill_(weights < nucleus_threshold(weights, float(request.top_p)), 0)
         if request.min_p:
             weights.masked_fill_(weights < float(request.min_p), 0)
 

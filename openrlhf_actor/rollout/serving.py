@@ -29,6 +29,7 @@ from .stopping import Stops
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 _ACTIVATIONS = 48  # that are alive at once in a layer, for each token, in units of the hidden size
+_LOGIT_COPIES = 8  # in fp32: four in a plain step, and as many in the graphs' own memory
 
 
 class Settings(NamedTuple):
@@ -116,9 +117,7 @@ def _why_cannot_serve(call: Call) -> str | None:
 def _costs(call: Call, findings: Findings) -> waves.Costs:
     base, request = base_model(call.capabilities.model), call.request
     table = next(base.get_input_embeddings().parameters())
-    sorts = request.top_k is None and request.top_p not in (None, 1)
-    # fp32 copies of a row's logits: in a plain step, and again in the graphs' own memory.
-    row = 2 * (14 if sorts else 4) * 4 * (call.capabilities.limits.labels or len(table))
+    row = _LOGIT_COPIES * 4 * (call.capabilities.limits.labels or len(table))
     token = _ACTIVATIONS * _hidden_size(call) * table.element_size()
     return waves.Costs(findings.slot_bytes, token, row, int(request.max_new_tokens))
 
@@ -141,7 +140,7 @@ def _run(call: Call, engine: Engine, costs: waves.Costs, budget: int, compiles: 
                 if merges
                 else "Decoding: through the LoRA and 4-bit layers. Not on merged copies: memory is short."
             )
-        engine.form = merges, torch.is_autocast_enabled(call.device.type)
+        engine.is_merged = merges
         _choose_layers(call, engine, layers, compiles)
         stack.enter_context(engine.attending())
         call.capabilities.rope.start_call(int(lengths.min()), int(lengths.max()))

@@ -32,8 +32,8 @@ def assert_near_forward(actor, rollout):
     ids=str,
 )
 def test_graphs_of_several_sizes_sample_what_transformers_loop_does(options):
-    model, _ = twin_models("gemma2", "cuda", vocab_size=600)
-    options, prompts = {**MIXED, "eos_token_id": range(30), **options}, ragged_prompts("cuda")
+    model, _ = twin_models("gemma2", "cuda", vocab_size=1200)
+    options, prompts = {**MIXED, "eos_token_id": range(60), **options}, ragged_prompts("cuda")
     want = seeded(on_path(Actor(copy.deepcopy(model)), "loop"), prompts, pad_to_max=True, **options)
     with served_by("engine") as log, spy(engine.Graphs, "capture") as capture:
         got = seeded(Actor(model), prompts, pad_to_max=True, **options)
