@@ -1,6 +1,7 @@
 """CUDA graphs, compiled layers and memory. The other tests of this folder move to a GPU too."""
 
 import copy
+import gc
 import warnings
 from unittest import mock
 
@@ -82,6 +83,7 @@ def test_memory_comes_back_and_a_limit_makes_waves():
     model = tiny_model(head_dim=128, num_key_value_heads=4, layers=8).cuda().bfloat16()
     actor, prompts, held = Actor(model), ragged_prompts("cuda"), []
     options = {"max_new_tokens": 256, "n": 50, "eos_token_id": []}  # a cache of 1 GiB
+    gc.collect()  # of earlier tests
     for _ in range(4):
         actor.generate(*prompts, **options)
         held.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
