@@ -30,7 +30,8 @@ from .sampling import Draws
 from .stopping import Stops
 
 _LEAST_STEPS = 6  # that repay a capture
-_SHRINK_TO = 0.75  # finished rows are dropped once at most this share is live
+_SHRINK_TO = 0.75  # finished rows are dropped once at most this share is live,
+_LEAST_SPARED = 4096  # and that may spare this many tokens, which take about as long as a new size's capture
 
 
 @dataclass
@@ -168,7 +169,8 @@ class Engine:
         if not self._uses_graphs:
             return max(2, live) if self.compiled_layers else live  # a single row would compile again
         size = max(16, -(-live // 8) * 8)
-        return size if size <= _SHRINK_TO * len(finished) and steps_left >= 4 * _LEAST_STEPS else len(finished)
+        pays = size <= _SHRINK_TO * len(finished) and (len(finished) - size) * steps_left >= _LEAST_SPARED
+        return size if pays else len(finished)
 
     def _capture(self, graphs: Graphs, step: Callable[[], None], steps_left: int) -> Callable[[], None] | None:
         replay = None

@@ -50,6 +50,7 @@ def test_finished_rows_are_dropped(as_on_a_gpu, monkeypatch):
     """As on a GPU, a step is repeated on the same tensors, and the host learns of an end some steps late."""
     if as_on_a_gpu:
         monkeypatch.setattr(engine.Engine, "_uses_graphs", True)
+        monkeypatch.setattr(engine, "_LEAST_SPARED", 300)
         monkeypatch.setattr(engine.Graphs, "capture", lambda _, step, trusted: step)
     model, _ = twin_models("mistral")
     options = {"max_new_tokens": 70, "n": 12, "eos_token_id": range(7)}

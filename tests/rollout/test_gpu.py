@@ -32,7 +32,8 @@ def assert_near_forward(actor, rollout):
     [{}, {"top_p": 0.9}, {"top_k": 20, "min_p": 0.1, "suppress_tokens": [9], "return_support": True}],
     ids=str,
 )
-def test_graphs_of_several_sizes_sample_what_transformers_loop_does(options):
+def test_graphs_of_several_sizes_sample_what_transformers_loop_does(options, monkeypatch):
+    monkeypatch.setattr(engine, "_LEAST_SPARED", 300)
     model, _ = twin_models("gemma2", "cuda", vocab_size=1200)
     options, prompts = {**MIXED, "eos_token_id": range(60), **options}, ragged_prompts("cuda")
     want = seeded(on_path(Actor(copy.deepcopy(model)), "loop"), prompts, pad_to_max=True, **options)

@@ -17,8 +17,9 @@ from ..triton_utils import INTERPRETED, narrowed, with_unit_stride
 from .segments import Options
 
 MAX_SPLITS = 16
-TILE_BYTES = 32 << 10  # of keys and values in one stage; with three, two programs fit a multiprocessor
-WARPS, STAGES = 4, 3
+TILE_BYTES = 16 << 10  # of keys and values in one stage
+WARPS, STAGES = 2, 3
+RESIDENT = 4  # programs that then fit a multiprocessor
 _LOWEST = tl.constexpr(-1e30)  # finite, so that a share without keys gives no NaN
 
 
@@ -144,7 +145,7 @@ def _combine(
 
 def count_splits(programs: int, device: torch.device) -> int:
     """Into how many shares each row's keys are cut, so that a small batch still fills the GPU."""
-    return max(1, min(MAX_SPLITS, _multiprocessors(device) // programs))
+    return max(1, min(MAX_SPLITS, RESIDENT * _multiprocessors(device) // programs))
 
 
 @cache
@@ -181,7 +182,7 @@ def attend(
         BLOCK_D=block_d,
         BLOCK_DV=block_dv,
         BLOCK_N=max(16, min(128, block_n)),
-        num_warps=WARPS,
+        num_warps=WARPS if block_g * block_dv <= 2048 else 2 * WARPS,  # or the sums would not fit the registers
         num_stages=STAGES if block_n >= 16 else 1,
     )
     if splits > 1:
