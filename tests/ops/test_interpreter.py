@@ -21,7 +21,9 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:
         pytest.param("tests/ops/logprobs", 135, id="logprobs"),
         pytest.param("tests/ops/attention", 9, id="attention"),
         pytest.param("tests/ops/test_nucleus.py", 3, id="nucleus"),
-        pytest.param("tests/scoring/test_real_weights.py", 4, id="real-weights", marks=[pytest.mark.hub, pytest.mark.slow]),
+        pytest.param(
+            "tests/scoring/test_real_weights.py", 4, id="real-weights", marks=[pytest.mark.hub, pytest.mark.slow]
+        ),
     ],
 )
 def test_in_the_interpreter(path, expected):
