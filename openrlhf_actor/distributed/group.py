@@ -56,6 +56,29 @@ class Ring:
         """
         return _Gather.apply(local, self)
 
+    def exchange(self, parts: Tensor) -> Tensor:
+        """Sends row r of (size, ...) to rank r, and returns the rows that the ranks sent here, differentiably."""
+        return _Exchange.apply(parts, self)
+
+
+@torch.library.custom_op("openrlhf_actor::all_gather", mutates_args=())
+def all_gather(local: Tensor, size: int, ring: str) -> Tensor:
+    """`Ring.gather` as an operator, for compiled code. `ring` is the name of a ring of this `size`."""
+    return Ring.named(ring).start_gather(local)()
+
+
+@torch.library.custom_op("openrlhf_actor::reduce_scatter", mutates_args=())
+def _reduce_scatter(whole: Tensor, size: int, ring: str) -> Tensor:
+    return Ring.named(ring).start_scatter(whole)()
+
+
+all_gather.register_fake(lambda local, size, _: local.new_empty(local.shape[0] * size, *local.shape[1:]))
+_reduce_scatter.register_fake(lambda whole, size, _: whole.new_empty(whole.shape[0] // size, *whole.shape[1:]))
+all_gather.register_autograd(
+    lambda ctx, grad: (_reduce_scatter(grad, *ctx.ring), None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "ring", inputs[1:]),
+)
+
 
 def _pending(work: Any, result: Tensor) -> Pending:
     def wait() -> Tensor:
@@ -74,3 +97,15 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return ctx.ring.start_scatter(grad)(), None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, ring: Ring) -> Tensor:
+        ctx.ring, received = ring, parts.new_empty(parts.shape)
+        dist.all_to_all_single(received, parts.contiguous(), group=ring.group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.ring.exchange(grad), None
