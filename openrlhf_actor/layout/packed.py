@@ -7,7 +7,7 @@ import numpy as np
 
 from . import partition
 from .batch import Batch, Indices, offsets, ranges
-from .layout import Layout, Segments
+from .layout import Layout, Segments, Tree
 from .prefixes import SharedPrefix, find_shared_prefixes
 
 
@@ -48,14 +48,15 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
         forks = packed_index[[prefix.copy.stop - 1 for prefix in prefixes]] + 1
         heads, first, start, stop = _cut(forks, heads, first, start, stop)
     parents = np.where(start > 0, np.searchsorted(heads, packed_index[first + start - 1], "right") - 1, -1)
+    tree = Tree(heads, heads + stop - start, parents, packed_index[batch.bounds[1:] - 1])
 
-    first, start, stop, parents = (column[heads // capacity == rank] for column in (first, start, stop, parents))
+    first, start, stop = (column[heads // capacity == rank] for column in (first, start, stop))
     fillers, longest = np.arange(counts[rank], capacity) + rank * capacity, batch.lengths.max(initial=1)
     tokens = _runs(batch.tokens, first + start, first + stop, np.full_like(fillers, batch.filler_id))
     positions = _runs(np.arange(longest), start, stop, np.full_like(fillers, longest - 1))
     kv_indices = _runs(packed_index, first, first + stop, fillers) if ranks > 1 or prefixes else None
     if len(fillers):  # they are one more segment
-        start, stop, parents = np.append(start, 0), np.append(stop, len(fillers)), np.append(parents, -1)
+        start, stop = np.append(start, 0), np.append(stop, len(fillers))
 
     rows, labels, row_capacity, results = _rows(batch, prefixes, packed_index, capacity, rank, ranks)
     return Layout(
@@ -63,7 +64,7 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
         input_ids=tokens[None],
         position_ids=positions[None],
         multiplicity=np.bincount(packed_index, minlength=ranks * capacity).reshape(ranks, 1, capacity)[rank],
-        segments=Segments(offsets(stop - start), offsets(stop), kv_indices, parents),
+        segments=Segments(offsets(stop - start), offsets(stop), kv_indices, tree),
         packed_index=packed_index,
         rows=rows,
         labels=labels,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .batch import Batch, ranges
-from .layout import Layout, Segments
+from .layout import Layout, Segments, Tree
 
 
 def pad(batch: Batch, min_width: int = 1) -> Layout:
@@ -30,7 +30,7 @@ def pad(batch: Batch, min_width: int = 1) -> Layout:
         input_ids=input_ids,
         position_ids=None,
         multiplicity=multiplicity,
-        segments=Segments(bounds, bounds, None, np.full(shape[0], -1)),
+        segments=Segments(bounds, bounds, None, Tree(bounds[:-1], bounds[1:], np.full(shape[0], -1), bounds[1:] - 1)),
         packed_index=packed_index,
         rows=rows,
         labels=labels,

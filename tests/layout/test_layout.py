@@ -92,18 +92,32 @@ def test_each_token_is_computed_once_and_sees_exactly_its_history(tensors, share
 @given(batches(), st.booleans(), st.integers(1, 4))
 def test_each_segment_continues_from_the_end_of_its_parent(tensors, share, ranks):
     batch = read_batch(*tensors)
-    keys, parents, forks = [], [], []
+    keys, forks = [], []
     for rank in range(ranks):
         layout = pack(batch, share=share, rank=rank, ranks=ranks)
         segments, real = layout.segments, layout.multiplicity[0, layout.segments.cu_seqlens_q[:-1]] > 0
         listed = np.arange(layout.input_ids.size) if segments.kv_indices is None else segments.kv_indices
         keys += [listed[a:b].tolist() for a, b in pairwise(segments.cu_seqlens_k[: real.sum() + 1])]
-        parents += segments.parents[real].tolist()
         forks += segments.fork_positions[real].tolist()
-        assert (segments.parents[~real] == -1).all()
         assert forks[len(forks) - real.sum() :] == layout.position_ids[0, segments.cu_seqlens_q[:-1]][real].tolist()
-    for own, parent, fork in zip(keys, parents, forks, strict=True):
-        assert own[:fork] == ([] if parent == -1 else keys[parent])
+    for own, fork, start, stop, parent in zip(keys, forks, *segments.tree[:3], strict=True):
+        assert own == ([] if parent == -1 else keys[parent]) + list(range(start, stop))
+        assert fork == len(own) - (stop - start)
+    assert set(segments.tree.last_tokens) <= set(segments.tree.stops - 1)
+
+
+@given(batches(), st.booleans(), st.integers(1, 3), st.integers(1, 4))
+def test_in_chunks_a_token_keeps_the_keys_of_its_own_chunk(tensors, share, ranks, size):
+    def seen(segments):
+        listed = np.arange(segments.cu_seqlens_q[-1]) if segments.kv_indices is None else segments.kv_indices
+        for queries, (first, last) in zip(np.diff(segments.cu_seqlens_q), pairwise(segments.cu_seqlens_k), strict=True):
+            yield from (listed[first : stop + 1].tolist() for stop in range(last - queries, last))
+
+    for rank in range(ranks):
+        segments = pack(read_batch(*tensors), share=share, rank=rank, ranks=ranks).segments
+        assert list(seen(segments.in_chunks(size))) == [
+            keys[(len(keys) - 1) // size * size :] for keys in seen(segments)
+        ]
 
 
 @settings(max_examples=100)
@@ -127,7 +141,7 @@ def test_tokens_and_rows_are_merged_only_where_their_keys_agree(tensors, ranks, 
 def test_the_example_in_pack_s_docstring():
     sequences = torch.tensor([[5, 6, 7, 0], [5, 6, 8, 9], [4, 3, 0, 0]])
     layout = pack(read_batch(sequences, sequences > 0), share=True)
-    fields = vars(layout) | vars(layout.segments)
+    fields = vars(layout) | vars(layout.segments) | layout.segments.tree._asdict()
     stated = re.findall(r"^ +(\w+) +([-\d |]+)$", pack.__doc__, re.M) + re.findall(
         r"`(\w+)`(?: is)?\s+\[(.*?)]", pack.__doc__
     )

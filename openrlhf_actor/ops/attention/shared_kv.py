@@ -14,10 +14,15 @@ def gather(tokens: Tensor, varlen: Varlen) -> Tensor:
 
 def sum_copies(grad: Tensor, varlen: Varlen, out: Tensor) -> None:
     """The transpose of `gather`: (K, heads, D) to `out` (T, heads * D), summed in fp32 and in a fixed order."""
-    sum_rows = reference.sum_rows
-    if uses_triton(grad):
-        from .kernels import sum_rows  # Triton is absent off Linux
     sum_rows(grad.flatten(1), varlen.kv_order, varlen.kv_offsets, out)
+
+
+def sum_rows(matrix: Tensor, order: Tensor, offsets: Tensor, out: Tensor) -> None:
+    """`reference.sum_rows`, or its kernel."""
+    chosen = reference.sum_rows
+    if uses_triton(matrix):
+        from .kernels import sum_rows as chosen  # Triton is absent off Linux
+    chosen(matrix, order, offsets, out)
 
 
 def scatter(grad: Tensor, varlen: Varlen) -> Tensor:

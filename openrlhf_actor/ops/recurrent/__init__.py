@@ -1,0 +1,6 @@
+"""The convolutions and recurrences of hybrid models, over the prefix tree of a packed batch, as custom operators."""
+
+from .op import convolution, recurrence
+from .tree import encode_tree
+
+__all__ = ["convolution", "encode_tree", "recurrence"]
