@@ -21,6 +21,7 @@ from ..layout import Limits
 from ..ops.attention import Options
 from .capabilities import Capabilities, fingerprint
 from .logits import after_the_head
+from .mixers import unpacked_and_packed
 from .placeholders import embedded_as
 
 _TOKENS = 8
@@ -42,6 +43,9 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
         return runner(input_ids=input_ids, use_cache=False, return_dict=True, **kwargs)
 
     with _undisturbed(model, device), _comparable(model) as states_of:
+        # First, or the model's own code would have the kernels that it shares with this package tuned on a few tokens.
+        mixer = attention.first_mixer(bare) if segmented else None
+        mixed = None if mixer is None else unpacked_and_packed(run, mixer, configs(model), ids)
         output = run(ids, **({"output_router_logits": True} if structure.has_router(model) else {}))
         logits = output.get("logits")
         if logits is None or logits.shape[:-1] != ids.shape:
@@ -60,6 +64,8 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
         tolerance = 0.1 if is_coarse(model, logits, device) else 2e-4
         if segmented:
             _check_packing(lambda ids, **kwargs: states_of(run(ids, **kwargs)), configs(model), ids, states, tolerance)
+        if mixed is not None and _differ(*mixed, max(tolerance, 0.02)):  # the model's own kernels may use TF32
+            raise CannotPack("its recurrent layers give other results when packed")
         if _differ(states[0, : _TOKENS // 2], states[1, : _TOKENS // 2], tolerance):
             results = "values of the tokens so far" if labels is None else "log-probabilities"
             raise ValueError(
@@ -149,10 +155,37 @@ def _differ(a: Tensor, b: Tensor, tolerance: float) -> bool:
 
 
 class _Tokenwise(AttentionMetadata):
-    """Stands in for attention with a function of one token, so that any mixing that is left is the model's own."""
+    """Stands in for attention and the mixers with functions of one token, so that any mixing left is the model's."""
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens, self.calls = tokens, 0
+    def __init__(self, positions: Tensor) -> None:
+        self.tokens, self.calls = len(positions), 0
+        self.row_places = torch.arange(len(positions), device=positions.device)
+        self.shifts = positions - self.row_places
+
+    def prepare_tree(self) -> None:
+        pass
+
+    def prepare_shifts(self) -> None:
+        pass
+
+    def prepare_rows(self) -> None:
+        pass
+
+    def to_rows(self, by_token: Tensor) -> Tensor:
+        return by_token[:, None]
+
+    def in_chunks(self, size: int) -> AttentionMetadata:
+        return self
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
+        self.calls += 1
+        return (x * weight.sum(1)).to(x.dtype).contiguous()
+
+    def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None) -> Tensor:
+        matches = (q + k).float().sum(-1).repeat_interleave(v.shape[1] // q.shape[1], 1) * q.shape[2] ** -0.5
+        phase = matches + (1e-6 - g).log() + (0 if beta is None else beta)  # a slow decay counts as a fast one does
+        # Not one factor for a whole head, which the norm that follows would undo.
+        return (v * (1 + (phase[..., None] + torch.arange(v.shape[2], device=v.device)).sin() / 2)).to(v.dtype)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None = None) -> Tensor:
         if not len(q) == len(k) == self.tokens:
@@ -163,9 +196,10 @@ class _Tokenwise(AttentionMetadata):
 
 
 def _check_packing(run: Callable[..., Any], configs: list[Any], ids: Tensor, states: Tensor, tolerance: float) -> None:
-    """Raises unless the model, apart from attention, treats each token by its id and its position id alone."""
-    positions, tokenwise = torch.arange(_TOKENS, device=ids.device), _Tokenwise(2 * _TOKENS)
+    """Raises unless the model, apart from attention and mixers, treats each token by its id and position alone."""
+    positions = torch.arange(_TOKENS, device=ids.device)
     there_and_back = torch.cat([positions, positions.flip(0)])[None]
+    tokenwise = _Tokenwise(there_and_back[0])
     try:
         counted = run(ids, position_ids=positions.expand_as(ids).contiguous())
         with attention.packed_masks(configs, tokenwise):

@@ -1,6 +1,16 @@
 """Attention over a layout's segments, as one function registered with transformers."""
 
 from .interface import packed_masks, register
+from .mixers import PackingForward, first_mixer
 from .switch import check_choice, install, is_installed, uninstall
 
-__all__ = ["check_choice", "install", "is_installed", "packed_masks", "register", "uninstall"]
+__all__ = [
+    "PackingForward",
+    "check_choice",
+    "first_mixer",
+    "install",
+    "is_installed",
+    "packed_masks",
+    "register",
+    "uninstall",
+]

@@ -10,9 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
+from transformers.masking_utils import (
+    causal_mask_function,
+    chunked_causal_mask_function,
+    sdpa_mask,
+    sliding_window_causal_mask_function,
+)
 
 from ...ops.attention import Options, dense_attention
 from ..metadata import AttentionMetadata, CannotPack, PackedMask
@@ -20,7 +25,7 @@ from ..metadata import AttentionMetadata, CannotPack, PackedMask
 NAME = "openrlhf_actor"  # "flash" or "/" in the name would send transformers to other loaders
 _METADATA = "_openrlhf_actor_metadata"
 # Keywords that reach attention and do not change it. The window is read from the mask.
-_HARMLESS = {
+HARMLESS = {
     "cache_position",
     "logits_to_keep",
     "output_attentions",
@@ -49,6 +54,11 @@ def packed_masks(configs: list[Any], metadata: AttentionMetadata | None) -> Iter
             del vars(config)[_METADATA]
 
 
+def is_packing(config: Any) -> bool:
+    """Whether the model that reads `config` is inside `packed_masks`, with metadata."""
+    return getattr(config, _METADATA, None) is not None
+
+
 def register() -> None:
     """Makes transformers know this attention by `NAME`. That changes no model."""
     AttentionInterface.register(NAME, _attention)
@@ -57,25 +67,52 @@ def register() -> None:
 
 def _mask(*args: Any, config: Any = None, **kwargs: Any) -> Any:
     metadata = getattr(config, _METADATA, None)
-    return sdpa_mask(*args, config=config, **kwargs) if metadata is None else _packed_mask(metadata, **kwargs)
+    return sdpa_mask(*args, config=config, **kwargs) if metadata is None else _packed_mask(metadata, config, **kwargs)
+
+
+@torch.compiler.disable
+def recurrent_mask(config: Any, *args: Any, **kwargs: Any) -> Any:
+    """The mask of convolution and recurrent layers, for which transformers asks no registered function."""
+    metadata = getattr(config, _METADATA, None)
+    if metadata is None:
+        return masking_utils.create_recurrent_attention_mask(config, *args, **kwargs)
+    metadata.prepare_tree()
+    return PackedMask(metadata, None)
+
+
+@torch.compiler.disable
+def compression_mask(config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Likewise, the mask of Qwen4's indexed attention."""
+    metadata = getattr(config, _METADATA, None)
+    if metadata is None:
+        return masking_utils.create_compression_mask(config, *args, **kwargs)
+    metadata.prepare_rows()
+    return PackedMask(metadata, None)
 
 
 @torch.compiler.disable
 def _packed_mask(
-    metadata: AttentionMetadata, mask_function: Any, local_size: int | None = None, **_: Any
+    metadata: AttentionMetadata, config: Any, mask_function: Any, local_size: int | None = None, **_: Any
 ) -> PackedMask:
     expected = causal_mask_function if local_size is None else sliding_window_causal_mask_function(local_size)
-    if not _same_closure(mask_function, expected):
-        raise CannotPack("its attention mask is neither causal nor a sliding window")
-    return PackedMask(metadata, local_size)
+    if _same_closure(mask_function, expected):
+        mask = PackedMask(metadata, local_size)
+    # Chunks start after a row's left padding, of which a layout has none.
+    elif local_size is not None and _same_closure(mask_function, chunked_causal_mask_function(local_size, ...)):
+        mask = PackedMask(metadata.in_chunks(local_size), None)
+    else:
+        raise CannotPack("its attention mask is not causal, a sliding window or chunked")
+    if vars(config).get("attn_temperature_tuning"):
+        mask.metadata.prepare_shifts()
+    return mask
 
 
 def _same_closure(a: Any, b: Any) -> bool:
-    """Whether two functions have the same code and close over the same values."""
+    """Whether two functions have the same code and close over the same values. `...` in `b` matches any value."""
     if isinstance(b, tuple):
         return isinstance(a, tuple) and len(a) == len(b) and all(map(_same_closure, a, b))
     if not callable(b):
-        return type(a) is type(b) and a == b
+        return b is ... or (type(a) is type(b) and a == b)
     cells = [tuple(cell.cell_contents for cell in getattr(f, "__closure__", None) or ()) for f in (a, b)]
     return getattr(a, "__code__", None) is b.__code__ and _same_closure(*cells)
 
@@ -96,11 +133,11 @@ def _attention(
     """Attends over segments under a `PackedMask`, and otherwise as transformers would. Returns (B, Q, Hq, Dv)."""
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     if isinstance(attention_mask, PackedMask):
-        if unknown := [name for name, given in kwargs.items() if given is not None and name not in _HARMLESS]:
+        if unknown := [name for name, given in kwargs.items() if given is not None and name not in HARMLESS]:
             raise CannotPack(f"its attention takes {unknown}")
         options = Options(scale, attention_mask.window, softcap, dropout)
         return _over_segments(query, key, value, attention_mask.metadata, options, s_aux), None
-    if getattr(getattr(module, "config", None), _METADATA, None) is not None:
+    if not kwargs.pop("in_rows", False) and is_packing(getattr(module, "config", None)):
         raise CannotPack(f"{type(module).__name__} attends with a mask of its own")
     if softcap is None and s_aux is None:
         return sdpa_attention_forward(

@@ -6,18 +6,23 @@ from ...hf.clone import own_configs
 from ...hf.structure import configs, has_activated_lora, model_name, text_config
 from ...ops.attention import IMPLEMENTATIONS, require
 from ..metadata import CannotPack
+from . import mixers
 from .interface import NAME, register
 
 _BEFORE = "_openrlhf_actor_previous_attention"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 
 
+def _special_layers(model: Any) -> set[str]:
+    """The model's layer types other than plain attention and MLPs."""
+    config = text_config(model)
+    return set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []) - _PLAIN_LAYERS
+
+
 def _why_cannot_pack(model: Any) -> str | None:
     """What the model's structure already rules out. Its behaviour is probed before the first forward."""
-    config = text_config(model)
-    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
-    if others := sorted(set(kinds) - _PLAIN_LAYERS):
-        return f"it has layers of type {others}"
+    if (kinds := _special_layers(model)) and (reason := mixers.why_cannot_pack(model, kinds)):
+        return reason
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
     if has_activated_lora(model):
@@ -44,10 +49,12 @@ def install(model: Any, name: str | None, packing: bool) -> None:
     special = any(getattr(config, "attn_logit_softcapping", None) for config in configs(model)) or any(
         parameter.endswith(".sinks") for parameter, _ in model.named_parameters()
     )
-    if packing or (special and not reason and name in (None, "sdpa") and not model.config.sub_configs):
+    plain = not reason and not _special_layers(model) and not model.config.sub_configs
+    if packing or (special and plain and name in (None, "sdpa")):
         register()
         vars(model).setdefault(_BEFORE, "eager" if special else model.config._attn_implementation)
         _switch(model, NAME)
+        mixers.install(model)
     elif name not in (None, model.config._attn_implementation):
         _switch(model, name)
         if model.config._attn_implementation != name:
@@ -58,6 +65,7 @@ def uninstall(model: Any) -> None:
     """Gives a model that turned out not to suit this package's attention its own back."""
     if is_installed(model):
         _switch(model, vars(model).pop(_BEFORE, "eager"))
+        mixers.uninstall(model)
 
 
 def is_installed(model: Any) -> bool:
