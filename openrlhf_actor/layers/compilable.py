@@ -9,10 +9,11 @@ from torch import nn
 
 from ..hf.structure import decoder_layers, expert_blocks, model_name
 from ..hf.unwrap import base_model
+from .attention import PackingForward
 from .compile import COMPILER, LayerCompiler
 from .layer_forward import LayerForward
 from .memory import note_widths
-from .on_module import add_forward
+from .on_module import add_forward, has_forward
 
 
 def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
@@ -41,7 +42,8 @@ def _units(layer: nn.Module, required: bool) -> list[nn.Module]:
     """The layer or, if it has experts, its attention: routing depends on the data, and is recorded by hooks."""
     if not expert_blocks(layer):
         return [layer]
-    return [child for child in layer.children() if required and type(child).__name__.endswith("Attention")]
+    found = [child for child in layer.children() if required and type(child).__name__.endswith("Attention")]
+    return [child for child in found if not has_forward(child, PackingForward)]  # a graph starts at the class's own
 
 
 @contextmanager

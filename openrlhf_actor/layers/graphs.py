@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from .. import logs
-from ..ops import attention  # noqa: F401  (defines the operator)
+from ..ops import attention, recurrent  # noqa: F401  (they define the operators)
 from .memory import Keep, is_projection
 
-_ATTENTION = torch.ops.openrlhf_actor.attention.default
+_OURS = torch.ops.openrlhf_actor
+_ATTENTION = (_OURS.attention.default, _OURS.recurrence.default)
+_COLLECTIVE = (_OURS.convolution.default, _OURS.all_gather.default)  # on a ring, where the ranks must repeat them alike
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _TYPICAL_TOKENS = 16_384  # kernels are laid out for at least this many, however small the first batch is
 _DYNAMO = {
@@ -46,7 +48,7 @@ def _policy(keep: Keep, context: Any, op: Any, *args: Any, **kwargs: Any) -> Che
         kept = {Keep.ATTENTION: is_narrow, Keep.PROJECTIONS: is_projection(inputs, outputs), Keep.PRODUCTS: True}
         saved = kept.get(keep, False)
     else:
-        saved = keep is not Keep.INPUT and op is _ATTENTION
+        saved = (keep is not Keep.INPUT and op in _ATTENTION) or (keep is Keep.PRODUCTS and op in _COLLECTIVE)
     return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.MUST_RECOMPUTE
 
 
