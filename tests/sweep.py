@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from openrlhf_actor import Actor
 
 from .distributed.zero3_steps import check_gradients
+from .hybrids import HYBRIDS
 from .loading.helpers import stir_adapter, with_same_adapter
 from .oracle import gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
 from .ranks import ON_THE_CPU, run_cases
@@ -36,13 +37,13 @@ LORA = {"lora_rank": 4, "target_modules": "all-linear"}
 PACKED = {"packing_samples": True, "share_prefixes": True}
 # What the general shrinking in tiny.py does not get right.
 OVERRIDES = {
+    **{name: HYBRIDS[name] for name in ("bamba", "falcon_h1", "granitemoehybrid", "llama4_text")},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32},
     },
-    "falcon_h1": {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5},
     "gemma4_text": GEMMA4_MOE,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "hunyuan_v1_dense": {"head_dim": 8},

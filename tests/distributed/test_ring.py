@@ -6,12 +6,14 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import CONFIG_MAPPING
 
 from openrlhf_actor import Actor, split_batch
 from openrlhf_actor.distributed.errors import RankError, together
 from openrlhf_actor.distributed.group import Ring
 from openrlhf_actor.ops.attention import context_parallel
 
+from ..hybrids import forked_batch, hybrid_twins, repeating
 from ..layers.test_compile import attention_calls, compile_layers, varied_batches
 from ..oracle import MODES, assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
 from ..ranks import run_cases
@@ -73,6 +75,16 @@ def ranks_with_different_adapters_raise():
     with actor.reference():
         got = scores(actor, *ragged_batch(), ring_attn_group=dist.group.WORLD)
     torch.testing.assert_close(got.double(), one_at_a_time(tiny_model(), *ragged_batch()), atol=1e-4, rtol=0)
+
+
+def hybrid(family, share=True, repeated=0, batch=None, **overrides):
+    ours, stock = hybrid_twins(family, **overrides)
+    actor = Actor(ours, packing_samples=True, share_prefixes=share).train()
+    actor.gradient_checkpointing_enable()
+    sequences, mask = batch or forked_batch(scale=1)
+    with repeating(repeated):
+        got = scores(actor, sequences, mask, ring_attn_group=dist.group.WORLD)
+        assert_same(actor, stock, got, one_at_a_time(stock, sequences, mask))
 
 
 def two_forwards_before_one_backward():
@@ -282,11 +294,21 @@ CASES = {
         }.items()
     },
 }
+HYBRID_CASES = {  # two ranks divide the heads, and three mostly do not
+    "delta rule": partial(hybrid, "qwen3_5_text"),
+    "delta rule, unshared, six heads": partial(hybrid, "qwen3_next", False, linear_num_value_heads=6),
+    "delta rule, fewer tokens than ranks": partial(
+        hybrid, "olmo_hybrid", batch=(torch.tensor([[5, 6, 7]]), torch.tensor([[1, 1, 1]]))
+    ),
+    "mamba-2": partial(hybrid, "bamba", repeated=8, mamba_n_groups=1),
+    **({"indexed attention": partial(hybrid, "qwen4_text")} if "qwen4_text" in CONFIG_MAPPING else {}),
+    "chunked attention": partial(hybrid, "llama4_text"),
+}
 
 
 @cache
 def reports(ranks):
-    return run_cases(CASES, ranks)
+    return run_cases(CASES | (HYBRID_CASES if ranks < 4 else {}), ranks)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -295,4 +317,10 @@ def reports(ranks):
     [pytest.param(n, marks=[pytest.mark.xdist_group(f"ring-{n}"), *[pytest.mark.slow] * (n == 4)]) for n in (2, 3, 4)],
 )
 def test_ring(ranks, case):
+    assert reports(ranks)[case] is None, reports(ranks)[case]
+
+
+@pytest.mark.parametrize("case", HYBRID_CASES)
+@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.xdist_group(f"ring-{n}")) for n in (2, 3)])
+def test_hybrids(ranks, case):
     assert reports(ranks)[case] is None, reports(ranks)[case]

@@ -14,12 +14,14 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from openrlhf_actor import Actor
 from openrlhf_actor.weights import merge
 
-from ..loading.helpers import assert_same_scores, stock
+from ..hybrids import hybrid_twins
+from ..loading.helpers import assert_same_scores, stir_adapter, stock, with_same_adapter
 from ..oracle import counting_fused_calls, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
 from . import disagreements
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, check_training, parameters, shared_checkpoint
+from .zero3_steps import check_gradients
 
 pytest.importorskip("deepspeed")
 
@@ -154,12 +156,25 @@ def check_tensor_parallelism_is_right_or_refused(tied, folder):
             call()
 
 
+def check_a_hybrid_under_zero3(family, folder, **options):
+    ours, alone = hybrid_twins(family)
+    actor = Actor(ours, packing_samples=True, share_prefixes=True, **options).train()
+    if options:
+        alone = with_same_adapter(alone, stir_adapter(actor, 0.03))
+        actor.gradient_checkpointing_enable()
+    check_gradients(actor, alone)
+
+
 CASES = {
     **{
         f"{engine}, {name}": partial(check_training, engine, RECIPES[name])
         for engine, names in TRAINING.items()
         for name in names
     },
+    "zero3, delta rule": partial(check_a_hybrid_under_zero3, "qwen3_5_text"),
+    "zero3, delta rule, lora": partial(
+        check_a_hybrid_under_zero3, "qwen3_next", lora_rank=4, target_modules="all-linear"
+    ),
     "zero3, bf16": partial(check_bf16, "zero3"),
     "fsdp2, bf16": partial(check_bf16, "fsdp2 bf16"),
     "fsdp2, output_dtype": check_output_dtype_does_not_round_log_probs,

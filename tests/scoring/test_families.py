@@ -33,13 +33,10 @@ PACKABLE = {
     "deepseek_v3": {},
 }
 UNPACKABLE = {
-    "qwen3_5_text": {},
-    "qwen3_next": {},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "kimi_linear": {},  # another delta rule
+    "minimax": {},  # another linear attention
     "mamba": {},
-    "bamba": {"attn_layer_indices": [1]},
     "bloom": {},
-    "llama4_text": {},
     "roberta": {},  # its positions start at 2
     "git": {},  # builds its own mask
     "bart": {},  # ignores position ids
