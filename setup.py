@@ -25,6 +25,7 @@ setup(
     extras_require={
         "deepspeed": ["deepspeed>=0.19.6"],
         "bitsandbytes": ["bitsandbytes>=0.50"],
+        "fla": ["fla-core>=0.6.2"],
         "flash-attn": ["flash-attn>=2.7"],
     },
 )
