@@ -133,6 +133,7 @@ def _backward_by_chunk(
                 backend.recompute_gradient(hidden, weight, bias, labels, shift, block_coefs, problem.transform, chunk)
             else:
                 backend.gradient_from_exp(saved_exp[:, columns], index[block], labels, block_coefs, chunk)
+            problem.clear_excluded(chunk, block, columns.start)
             if grads.hidden is not None:
                 matmul_into(grads.hidden[block], chunk, weight, add=True, alpha=1 / grad_scale)
             if accumulator is not None:
@@ -147,5 +148,10 @@ def _fp16_grad_scale(stats: RowStats, coefs: Tensor) -> float:
     """Returns a power of two that scales the logits' gradient to the top of fp16's narrow range."""
     exp_coef, entropy_coef, label_grad = coefs.abs()
     # No E exceeds sum_exp, and no |d| exceeds -MIN_EXPONENT.
-    bound = float(torch.maximum(stats.sum_exp * (exp_coef - MIN_EXPONENT * entropy_coef), label_grad).max())
+    return fp16_scale(torch.maximum(stats.sum_exp * (exp_coef - MIN_EXPONENT * entropy_coef), label_grad))
+
+
+def fp16_scale(bounds: Tensor) -> float:
+    """Returns the largest power of two by which values within `bounds` can be multiplied in fp16."""
+    bound = float(bounds.max())
     return 2.0 ** min(60, math.floor(15 - math.log2(bound))) if 0 < bound < math.inf else 1.0

@@ -25,6 +25,7 @@ class Problem:
     labels: Tensor  # (N,), all inside the vocabulary
     transform: LogitTransform
     budget: int = 0  # bytes; a small one also keeps scratch memory small
+    excluded: Tensor | None = None  # (N, K) ids, -1 pads: they count in the sums, and backward leaves them out
 
     def tile(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Returns hidden, weight, bias and labels for `rows` and `columns`. Labels count from the first column."""
@@ -34,7 +35,13 @@ class Problem:
 
     def select_rows(self, index: Tensor) -> "Problem":
         """Returns the same problem on a copy of the rows in `index`."""
-        return replace(self, hidden=self.hidden[index], labels=self.labels[index])
+        excluded = None if self.excluded is None else self.excluded[index]
+        return replace(self, hidden=self.hidden[index], labels=self.labels[index], excluded=excluded)
+
+    def clear_excluded(self, chunk: Tensor, rows: slice, first_column: int) -> None:
+        """Writes 0 at the excluded ids in `chunk`, a part of E or of the logits' gradient."""
+        if self.excluded is not None:
+            backend_for(chunk).clear_columns(chunk, self.excluded[rows], first_column)
 
     def blocks(self) -> Iterator[slice]:
         """Splits the rows into blocks of even size, so that none is too short to fill the device."""

@@ -79,6 +79,7 @@ def _sweep_block(problem: Problem, all_stats: Tensor, block: slice, chunk: Tenso
         labels = problem.labels[block, None]
         column = labels.clamp(max=num_saved - 1)
         chunk.scatter_(1, column, value[:, None].to(chunk.dtype).where(labels < num_saved, chunk.gather(1, column)))
+        problem.clear_excluded(chunk[:, :num_saved], block, 0)
     return largest
 
 

@@ -12,9 +12,9 @@ from .backward import backward
 from .forward import forward
 from .operands import (
     IGNORE_INDEX,
-    check_floats,
     check_gathered,
     check_labels,
+    check_operands,
     check_range,
     check_transform,
     in_range,
@@ -60,7 +60,7 @@ def linear_logprobs(
     """
     transform = check_transform(logit_scale, softcap, temperature)
     budget = check_count("max_saved_bytes", max_saved_bytes)
-    hidden, weight = _check_operands(hidden, weight, bias)
+    hidden, weight = check_operands(hidden, weight, bias)
     flat = check_labels(labels, "hidden", hidden)
     hidden = hidden.reshape(-1, hidden.shape[-1])
     trained = weight.requires_grad or (bias is not None and bias.requires_grad)
@@ -85,28 +85,6 @@ def linear_logprobs(
     else:
         scores = score(hidden, flat)
     return as_log_probs(scores, labels.shape, return_entropy)
-
-
-def _check_operands(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Checks dtypes, devices and shapes. Returns hidden and weight, cast if autocast is on."""
-    device = check_floats("hidden", hidden).device
-    for name, parameter in [("weight", weight)] + ([] if bias is None else [("bias", bias)]):
-        check_floats(name, parameter, device)
-        if not torch.compiler.is_compiling():
-            check_gathered(name, parameter)
-    if weight.ndim != 2 or 0 in weight.shape or hidden.shape[-1:] != weight.shape[1:]:
-        raise ValueError(
-            f"weight has shape {tuple(weight.shape)} and hidden {tuple(hidden.shape)}; "
-            "pass weight as (vocabulary, H) and hidden as (..., H), with neither size 0."
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}; pass one value for each token, shape ({len(weight)},).")
-    if torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
-        return hidden.to(dtype), weight.to(dtype)
-    if hidden.dtype != weight.dtype:
-        raise TypeError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one, or use torch.autocast.")
-    return hidden, weight
 
 
 @torch.library.custom_op("openrlhf_actor::linear_logprobs", mutates_args=())

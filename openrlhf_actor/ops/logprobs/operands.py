@@ -13,25 +13,26 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _MIN_RATIO, _MAX_RATIO = 1e-15, 1e15
 
 
-def check_transform(logit_scale: object, softcap: object, temperature: object) -> LogitTransform:
+def check_transform(logit_scale: object, softcap: object, temperature: object, prefix: str = "") -> LogitTransform:
     """Returns the three arguments as a `LogitTransform` if the kernels can apply it in fp32, and raises otherwise."""
+    scale_name, softcap_name, temperature_name = f"{prefix}logit_scale", f"{prefix}softcap", f"{prefix}temperature"
     transform = LogitTransform(
-        temperature=check_temperature("temperature", temperature),
-        scale=check_positive("logit_scale", logit_scale),
-        softcap=None if softcap is None else check_positive("softcap", softcap),
+        temperature=check_temperature(temperature_name, temperature),
+        scale=check_positive(scale_name, logit_scale),
+        softcap=None if softcap is None else check_positive(softcap_name, softcap),
     )
     # The kernels see only these ratios, never one of the three alone.
-    _check_ratio("logit_scale", transform.scale, "temperature", transform.temperature)
+    _check_ratio(scale_name, transform.scale, temperature_name, transform.temperature)
     if transform.softcap is not None:
-        _check_ratio("softcap", transform.softcap, "temperature", transform.temperature)
-        _check_ratio("logit_scale", transform.scale, "softcap", transform.softcap)
+        _check_ratio(softcap_name, transform.softcap, temperature_name, transform.temperature)
+        _check_ratio(scale_name, transform.scale, softcap_name, transform.softcap)
     return transform
 
 
 def _check_ratio(name: str, value: float, other_name: str, other: float) -> None:
     """Raises if `value / other` is outside the range in which the kernels are right."""
     if not _MIN_RATIO <= value / other <= _MAX_RATIO:
-        no_cap = ", or softcap=None for no cap" if "softcap" in (name, other_name) else ""
+        no_cap = ", or softcap=None for no cap" if "softcap" in name + other_name else ""
         raise ValueError(
             f"{name}={value!r} and {other_name}={other!r} are too far apart to apply in fp32; "
             f"pass values whose ratio is from {_MIN_RATIO:g} to {_MAX_RATIO:g}{no_cap}."
@@ -48,6 +49,35 @@ def check_floats(name: str, value: object, device: torch.device | None = None) -
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device} but hidden is on {device}; move them to one device.")
     return tensor
+
+
+def check_operands(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> tuple[Tensor, Tensor]:
+    """Checks dtypes, devices and shapes. Returns hidden and weight, cast if autocast is on.
+
+    Errors put `prefix` before the three names.
+    """
+    device = check_floats(f"{prefix}hidden", hidden).device
+    for name, parameter in [("weight", weight)] + ([] if bias is None else [("bias", bias)]):
+        check_floats(prefix + name, parameter, device)
+        if not torch.compiler.is_compiling():
+            check_gathered(prefix + name, parameter)
+    if weight.ndim != 2 or 0 in weight.shape or hidden.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"{prefix}weight has shape {tuple(weight.shape)} and {prefix}hidden {tuple(hidden.shape)}; "
+            "pass weight as (vocabulary, H) and hidden as (..., H), with neither size 0."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"{prefix}bias has shape {tuple(bias.shape)}; pass one value for each token, shape ({len(weight)},)."
+        )
+    if torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        return hidden.to(dtype), weight.to(dtype)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(
+            f"{prefix}hidden is {hidden.dtype} but {prefix}weight is {weight.dtype}; cast one, or use torch.autocast."
+        )
+    return hidden, weight
 
 
 def check_labels(labels: object, name: str, rows: Tensor) -> Tensor:
@@ -76,7 +106,7 @@ def check_gathered(name: str, tensor: Tensor) -> None:
     if partitioned or hasattr(tensor, "device_mesh") or (tensor.numel() and not tensor.untyped_storage().nbytes()):
         raise ValueError(
             f"{name} (shape {tuple(tensor.shape)}) is sharded by ZeRO-3 or FSDP and not gathered; "
-            "call linear_logprobs inside the forward of the module that owns it."
+            "call the operator inside the forward of the module that owns it."
         )
 
 

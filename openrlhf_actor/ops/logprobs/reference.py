@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool1d
 
-from .softmax import MIN_EXPONENT, LogitTransform
+from .softmax import GROUP_SIZE, MIN_EXPONENT, LogitTransform
 
 BLOCK_ROWS = 2048  # the most rows in a block
 CHUNK_COLUMNS = 4096  # vocabulary columns in a chunk of a full block
@@ -132,10 +133,11 @@ def _logit_rows(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
             yield slice(i * inner + rows.start, i * inner + rows.stop), logits[i, rows].float()
 
 
-def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Tensor:
+def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform, maxima: Tensor | None = None) -> Tensor:
     """Returns the fields of `RowStats`, as (4, A * B), from logits (A, B, V).
 
-    A skipped row gets zeros, which give a log-probability and an entropy of 0.
+    A skipped row gets zeros, which give a log-probability and an entropy of 0. `maxima` (A * B, groups), if given,
+    receives the largest of every GROUP_SIZE adjacent logits.
     """
     out = torch.empty(4, len(labels), dtype=torch.float32)
     for rows, z in _logit_rows(logits):
@@ -144,6 +146,8 @@ def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Ten
         d = _exponent(z, shift, transform)
         e = d.exp2().scatter_(1, label, 0)
         out[:, rows] = torch.stack([z.gather(1, label)[:, 0], shift, e.sum(1), (e * d).sum(1)])
+        if maxima is not None:
+            maxima[rows] = max_pool1d(z, GROUP_SIZE, ceil_mode=True)
     return out.masked_fill_(labels < 0, 0)
 
 
@@ -160,3 +164,114 @@ def logit_gradient(
 def scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     """Multiplies each row of `matrix` (N, H) by its entry in `factors` (N,), and rounds the result to `dtype`."""
     return torch.mul(matrix, factors[:, None], out=matrix.new_empty(matrix.shape, dtype=dtype))
+
+
+def scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, out: Tensor) -> None:
+    """Writes every score z to `out`, in fp32. A GPU uses cuBLAS for this."""
+    for columns, z in _scores(hidden, weight, bias, transform):
+        out[:, columns] = z
+
+
+def selected_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, transform: LogitTransform
+) -> Tensor:
+    """Returns the scores z of each row's `ids` (N, K), in fp32, and 0 where an id is -1."""
+    dtype, real = _accumulation_dtype(transform), ids.clamp(min=0)
+    parts = _slices(len(ids), ids.shape[1] * hidden.shape[1])
+    raw = torch.cat([(hidden[rows, None].to(dtype) * weight[real[rows]]).sum(2) for rows in parts])
+    return _cap(raw if bias is None else raw + bias[real], transform).masked_fill_(ids < 0, 0)
+
+
+def weighted_row_sums(matrix: Tensor, index: Tensor, factors: Tensor, offsets: Tensor, out: Tensor, add: bool) -> None:
+    """Writes the sum of `factors[j] * matrix[index[j]]` over `offsets[i] <= j < offsets[i + 1]` to `out[i]`.
+
+    Sums are taken in fp32, and start from `out` if `add`. An index of -1 is skipped.
+    """
+    total = out.float() if add else torch.zeros_like(out, dtype=torch.float32)
+    entries = torch.arange(int(offsets[0]), int(offsets[-1]))
+    entries = entries[index[entries] >= 0]
+    for part in _slices(len(entries), matrix.shape[1]):
+        j = entries[part]
+        total.index_add_(0, torch.searchsorted(offsets, j, right=True) - 1, factors[j, None] * matrix[index[j]])
+    out.copy_(total)
+
+
+def clear_columns(chunk: Tensor, ids: Tensor, first_column: int) -> None:
+    """Writes 0 at each row's `ids` (N, K) in `chunk`, whose columns are the tokens from `first_column` on."""
+    inside = (ids >= first_column) & (ids < first_column + chunk.shape[1])
+    chunk[inside.nonzero()[:, 0], ids[inside] - first_column] = 0
+
+
+# The divergence's kernels read the scores of two models, p and q, each (N, V) with its `scale_log2`. `norms` (4, N)
+# holds p's shift and log2 of its sum of E, and then q's. Logarithms are in base 2.
+
+
+def _log2_probs(z: Tensor, scale_log2: float, norms: Tensor) -> Tensor:
+    return ((z.float() - norms[0, :, None]) * scale_log2 - norms[1, :, None]).clamp_(max=0)
+
+
+def _weighted(log_p: Tensor, values: Tensor) -> Tensor:
+    """Returns `p * values`, and 0 wherever p is."""
+    p = log_p.exp2()
+    return torch.where(p == 0, 0, p * values)
+
+
+def _over_mixture(log_p: Tensor, log_q: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """Returns log(p / m) and log(q / m), for the mixture `m = (1 - beta) * p + beta * q`."""
+    ratio = log_q.clamp(min=MIN_EXPONENT) - log_p.clamp(min=MIN_EXPONENT)
+    smaller = (-ratio.abs()).exp2()
+    log_mixture = torch.where(ratio > 0, beta + (1 - beta) * smaller, (1 - beta) + beta * smaller).log2()
+    return -log_mixture - ratio.clamp(min=0), ratio.clamp(max=0) - log_mixture
+
+
+def norms_and_kl(z_p: Tensor, z_q: Tensor, scale_p: float, scale_q: float) -> Tensor:
+    """Returns `norms` and then KL(p || q), as (5, N)."""
+    out = torch.empty(5, len(z_p), dtype=torch.float32)
+    for rows in _slices(*z_p.shape):
+        logs = []
+        for z, scale, norms in (z_p[rows], scale_p, out[:2, rows]), (z_q[rows], scale_q, out[2:4, rows]):
+            norms[0] = z.amax(1)
+            norms[1] = ((z.float() - norms[0, :, None]) * scale).exp2_().sum(1).log2()
+            logs.append(_log2_probs(z, scale, norms))
+        out[4, rows] = _weighted(logs[0], logs[0] - logs[1]).sum(1)
+    return out
+
+
+def kl_to_mixture(z_p: Tensor, z_q: Tensor, scale_p: float, scale_q: float, norms: Tensor, beta: float) -> Tensor:
+    """Returns KL(p || m) and KL(q || m), as (2, N)."""
+    out = torch.empty(2, len(z_p), dtype=torch.float32)
+    for rows in _slices(*z_p.shape):
+        logs = _log2_probs(z_p[rows], scale_p, norms[:2, rows]), _log2_probs(z_q[rows], scale_q, norms[2:, rows])
+        for i, ratio in enumerate(_over_mixture(*logs, beta)):
+            out[i, rows] = _weighted(logs[i], ratio).sum(1)
+    return out
+
+
+def divergence_gradient(
+    z_p: Tensor,
+    z_q: Tensor,
+    scale_p: float,
+    scale_q: float,
+    stats: Tensor,
+    beta: float,
+    capped: bool,
+    factors: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Writes `p - q` to `out` if beta is 0, and else `p * (log(p / m) - KL(p || m))`, where m is q if beta is 1.
+
+    `stats` (5, N) is `norms` and that KL. The result is multiplied by `1 - z_p**2` if `capped`, and by `factors` (N,).
+    """
+    for rows in _slices(*z_p.shape):
+        log_p, log_q = (
+            _log2_probs(z_p[rows], scale_p, stats[:2, rows]),
+            _log2_probs(z_q[rows], scale_q, stats[2:, rows]),
+        )
+        if beta == 0:
+            gradient = log_p.exp2() - log_q.exp2()
+        else:
+            ratio = log_p - log_q if beta == 1 else _over_mixture(log_p, log_q, beta)[0]
+            gradient = _weighted(log_p, ratio - stats[4, rows, None])
+        if capped:
+            gradient *= 1 - z_p[rows] ** 2
+        out[rows] = gradient if factors is None else gradient * factors[rows, None]

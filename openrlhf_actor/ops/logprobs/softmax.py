@@ -1,4 +1,4 @@
-"""The per-row algebra that both operators share; docs/head.md derives it.
+"""The per-row algebra that the operators share; docs/head.md derives it.
 
 Kernels see a row as scores `z`, a `shift`, and `d = scale_log2 * (z - shift)`, the shifted logits in base 2.
 They sum `E = 2**d` and `E * d` over every token but the label, so that `1 - p` keeps its digits.
@@ -15,6 +15,7 @@ from torch import Tensor
 LN2 = math.log(2)
 # 2**MIN_EXPONENT is 0 in fp32, so clamping d to it leaves E unchanged and turns 0 * -inf into 0.
 MIN_EXPONENT = -256.0
+GROUP_SIZE = 32  # adjacent tokens for which top-k keeps one maximum
 
 
 class LogProbs(NamedTuple):
@@ -89,6 +90,12 @@ def log_probs_and_entropy(stats: RowStats, transform: LogitTransform) -> tuple[T
     shifted_label, _, mean = _softmax_moments(stats, transform)
     log_total = (stats.sum_exp + shifted_label.expm1()).log1p()
     return (shifted_label - log_total).clamp(max=0), (log_total - mean).clamp(min=0)
+
+
+def log_probs_of(z: Tensor, stats: RowStats, transform: LogitTransform) -> Tensor:
+    """Computes the log-probabilities of any tokens from their scores `z` (N, K) and their rows' statistics."""
+    log_total = (stats.sum_exp + _softmax_moments(stats, transform)[0].expm1()).log1p()
+    return ((z - stats.shift[:, None]) * (transform.scale_log2 * LN2) - log_total[:, None]).clamp(max=0)
 
 
 def gradient_coefs(stats: RowStats, transform: LogitTransform, grad_outputs: Tensor) -> Tensor:

@@ -56,3 +56,21 @@ def test_token_count_chunk_width_and_temperature_compile_nothing_new(capability)
         for rows, columns, temperature in (300, 1000, 1.0), (1, 256, 0.7), (16, 1, 2.0), (37, 513, 1.0):
             launch_everything(rows, torch.bfloat16, LogitTransform(temperature=temperature), False, columns)
     assert len({kernel.hash for kernel in compiled}) == 10
+
+
+@pytest.mark.parametrize(("capability", "dtype", "softcap"), [(89, torch.float32, 30.0), (90, torch.bfloat16, None)])
+def test_the_readouts_kernels_compile_once_for_any_number_of_rows_and_ids(capability, dtype, softcap):
+    transform, weight = LogitTransform(softcap=softcap), torch.zeros(1024, 1536, dtype=dtype)
+    with compiling_for(capability) as compiled:
+        for rows, width, beta in (300, 64, 0.5), (1, 1, 0.1):
+            hidden, ids = torch.zeros(rows, 1536, dtype=dtype), torch.zeros(rows, width, dtype=torch.long)
+            z, stats, chunk = torch.zeros(rows, 1024), torch.zeros(5, rows), torch.zeros(rows, 1024, dtype=dtype)
+            launch.selected_scores(hidden, weight, None, ids, transform)
+            launch.weighted_row_sums(weight, ids, stats, ids, hidden, add=True)
+            launch.clear_columns(chunk, ids, rows)
+            launch.logit_sums(z[None], ids, transform, z)
+            launch.norms_and_kl(z, z, 1.0, beta)
+            launch.kl_to_mixture(z, z, 1.0, 1.0, stats[:4], beta)
+            launch.divergence_gradient(z, z, 1.0, 1.0, stats, beta, softcap is not None, stats[1], chunk)
+    assert len({kernel.hash for kernel in compiled}) == 7
+    assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in compiled)

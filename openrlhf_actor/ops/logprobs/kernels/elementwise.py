@@ -6,6 +6,7 @@ import triton.language as tl
 from .. import softmax
 
 MIN_EXPONENT = tl.constexpr(softmax.MIN_EXPONENT)
+GROUP_SIZE = tl.constexpr(softmax.GROUP_SIZE)
 
 
 @triton.jit

@@ -10,12 +10,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ... import triton_utils
 from ...triton_utils import with_unit_stride
 from ..softmax import LogitTransform
-from . import matmul, streaming, tiling
+from . import divergence, matmul, selected, streaming, tiling
 
 BLOCK_ROWS = 16384
 CHUNK_COLUMNS = 8192
 EXP_SCRATCH_BYTES = 5 << 28  # 4,096 rows of the largest common vocabularies
 _STREAM_BLOCK = 4096  # elements that one block of a streaming kernel holds
+_PAIR_BLOCK, _PAIR_WARPS = 2048, 4  # the same, and its warps, for a kernel that reads two matrices
 
 
 def _aligned(matrix: Tensor) -> bool:
@@ -151,7 +152,7 @@ def gradient_from_exp(saved_exp: Tensor, index: Tensor, labels: Tensor, coefs: T
     )
 
 
-def _over_logits(kernel: Any, splits: int, logits: Tensor, transform: LogitTransform, *tensors: Tensor) -> None:
+def _over_logits(kernel: Any, splits: int, logits: Tensor, transform: LogitTransform, *tensors: Tensor | None) -> None:
     """Launches a streaming kernel on logits (A, B, V), with `splits` programs for each row."""
     tiling.gpu_info(logits.device)
     logits = with_unit_stride(logits)
@@ -172,9 +173,9 @@ def _over_logits(kernel: Any, splits: int, logits: Tensor, transform: LogitTrans
         )
 
 
-def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform) -> Tensor:
+def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform, maxima: Tensor | None = None) -> Tensor:
     out = logits.new_zeros(4, len(labels), dtype=torch.float32)
-    _over_logits(streaming.logit_sums, 1, logits, transform, labels, out)
+    _over_logits(streaming.logit_sums, 1, logits, transform, labels, out, maxima)
     return out
 
 
@@ -190,3 +191,69 @@ def scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     matrix, out = with_unit_stride(matrix), matrix.new_empty(matrix.shape, dtype=dtype)
     triton_utils.run_by_row(streaming.scale_rows, out, matrix, factors, out, matrix.stride(0))
     return out
+
+
+def selected_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, transform: LogitTransform
+) -> Tensor:
+    tiling.gpu_info(hidden.device)
+    hidden, weight, ids = with_unit_stride(hidden), with_unit_stride(weight), ids.contiguous()
+    bias, out = None if bias is None else with_unit_stride(bias), hidden.new_empty(ids.shape, dtype=torch.float32)
+    args = hidden, weight, bias, ids, out, ids.shape[1], hidden.stride(0), weight.stride(0), transform.tanh_scale
+    grid, block_k = (len(ids), cdiv(ids.shape[1], 64)), 256 // hidden.element_size()
+    triton_utils.run(selected.scores, grid, hidden, *args, H=hidden.shape[1], BN=64, BK=block_k)
+    return out
+
+
+def weighted_row_sums(matrix: Tensor, index: Tensor, factors: Tensor, offsets: Tensor, out: Tensor, add: bool) -> None:
+    matrix, (rows, width) = with_unit_stride(matrix), out.shape
+    args = matrix, index, factors, offsets, out, matrix.stride(0)
+    triton_utils.run(
+        selected.weighted_row_sums, (rows, cdiv(width, 512)), out, *args, ADD=add, WIDTH=width, ROWS=8, BLOCK=512
+    )
+
+
+def clear_columns(chunk: Tensor, ids: Tensor, first_column: int) -> None:
+    args = chunk, ids.contiguous(), ids.shape[1], first_column, chunk.shape[1], chunk.stride(0)
+    triton_utils.run(selected.clear_columns, (len(ids), cdiv(ids.shape[1], 128)), chunk, *args, BLOCK=128)
+
+
+def _over_pair(kernel: Any, splits: int, z_p: Tensor, z_q: Tensor, *args: Any, **constants: Any) -> None:
+    """Launches one of the divergence's kernels, with `splits` programs for each row."""
+    tiling.gpu_info(z_p.device)
+    z_p, z_q = with_unit_stride(z_p), with_unit_stride(z_q)
+    args = z_p, z_q, *z_p.shape, z_p.stride(0), z_q.stride(0), *args
+    # A fused multiply-add would round the two models' terms differently, and equal models must give exactly 0.
+    options = {"BLOCK": _PAIR_BLOCK, "num_warps": _PAIR_WARPS, "enable_fp_fusion": False}
+    triton_utils.run(kernel, (len(z_p), splits), z_p, *args, **constants, **options)
+
+
+def norms_and_kl(z_p: Tensor, z_q: Tensor, scale_p: float, scale_q: float) -> Tensor:
+    out = z_p.new_empty(5, len(z_p), dtype=torch.float32)
+    _over_pair(divergence.norms_and_kl, 1, z_p, z_q, scale_p, scale_q, out)
+    return out
+
+
+def kl_to_mixture(z_p: Tensor, z_q: Tensor, scale_p: float, scale_q: float, norms: Tensor, beta: float) -> Tensor:
+    splits = cdiv(z_p.shape[1], _PAIR_BLOCK)
+    partial = z_p.new_empty(2, len(z_p), splits, dtype=torch.float32)
+    _over_pair(
+        divergence.kl_to_mixture, splits, z_p, z_q, scale_p, scale_q, norms.contiguous(), 1 - beta, beta, partial
+    )
+    return partial.sum(2)
+
+
+def divergence_gradient(
+    z_p: Tensor,
+    z_q: Tensor,
+    scale_p: float,
+    scale_q: float,
+    stats: Tensor,
+    beta: float,
+    capped: bool,
+    factors: Tensor | None,
+    out: Tensor,
+) -> None:
+    args = z_p, z_q, scale_p, scale_q, stats.contiguous(), 1 - beta, beta, factors, out, out.stride(0)
+    mode = divergence.FORWARD_KL if beta == 0 else divergence.REVERSE_KL if beta == 1 else divergence.MIXTURE
+    _over_pair(divergence.gradient, cdiv(z_p.shape[1], _PAIR_BLOCK), *args, MODE=mode.value, CAPPED=capped)

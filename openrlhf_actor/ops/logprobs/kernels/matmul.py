@@ -16,7 +16,7 @@ GRADIENT = tl.constexpr(2)
 
 
 @triton.jit
-def _multiply(x: tl.tensor, w: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def multiply(x: tl.tensor, w: tl.tensor, acc: tl.tensor) -> tl.tensor:
     """Returns `acc + x @ w.T`."""
     if INTERPRETED:  # its bf16 arithmetic is wrong
         return tl.dot(x.to(tl.float32), w.to(tl.float32).T, acc, input_precision="ieee")
@@ -60,7 +60,7 @@ def label_scores(
     acc = tl.zeros((BM, BM), tl.float32)
     for k in range(0, H, BK):
         x = _load_rows(hidden, rows.to(tl.int64) * hidden_stride, k, H, BK)
-        acc = _multiply(x, _load_rows(weight, label * weight_stride, k, H, BK), acc)
+        acc = multiply(x, _load_rows(weight, label * weight_stride, k, H, BK), acc)
     z = tl.sum(tl.where(lanes[:, None] == lanes[None, :], acc, 0.0), 1)
     if bias is not None:
         z += tl.load(bias + label).to(tl.float32)
@@ -114,7 +114,7 @@ def sweep(
             else:
                 x = _load_rows(hidden, _clamped(i, BM, n_rows).to(tl.int64) * hidden_stride, k, H, BK)
                 w = _load_rows(weight, _clamped(j, BN, n_columns).to(tl.int64) * weight_stride, k, H, BK)
-            z = _multiply(x, w, z)
+            z = multiply(x, w, z)
 
         finished += tl.num_programs(0)
         i, j = _tile_coordinates(finished, row_tiles, column_tiles, GROUP)

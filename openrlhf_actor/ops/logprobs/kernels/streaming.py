@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...triton_utils import narrowed
-from .elementwise import MIN_EXPONENT, clamp_exponent, load_coefs
+from .elementwise import GROUP_SIZE, MIN_EXPONENT, clamp_exponent, load_coefs
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["index", "labels", "coefs"])
@@ -52,6 +52,7 @@ def logit_sums(
     logits: tl.tensor,
     labels: tl.tensor,
     out: tl.tensor,  # (4, n_rows), zeroed
+    maxima: tl.tensor | None,  # (n_rows, groups)
     n_rows: tl.int32,
     inner: tl.int32,
     outer_stride: tl.int64,  # both strides count in ALIGN elements
@@ -72,6 +73,10 @@ def logit_sums(
             columns = first + tl.arange(0, BLOCK)
             z = tl.load(start + columns, mask=columns < V, other=0.0).to(tl.float32)
             z = tl.where(columns < V, z, float("-inf"))
+            if maxima is not None:
+                groups, n_groups = first // GROUP_SIZE + tl.arange(0, BLOCK // GROUP_SIZE), tl.cdiv(V, GROUP_SIZE)
+                largest = tl.max(tl.reshape(z, (BLOCK // GROUP_SIZE, GROUP_SIZE)), 1)
+                tl.store(maxima + row * n_groups + groups, largest, mask=groups < n_groups)
             new_shift = tl.maximum(shift, tl.max(z, 0))
             rescale_log2, d = (
                 clamp_exponent((shift - new_shift) * scale_log2),
