@@ -2,7 +2,7 @@
 
 from .actor import Actor
 from .microbatch import split_batch
-from .ops import LogProbs, linear_logprobs, logprobs_from_logits
+from .ops import LogProbs, linear_divergence, linear_logprobs, logprobs_from_logits
 from .rollout import Rollout
 from .value_models import Critic, RewardModel
 
@@ -12,6 +12,7 @@ __all__ = [
     "LogProbs",
     "RewardModel",
     "Rollout",
+    "linear_divergence",
     "linear_logprobs",
     "logprobs_from_logits",
     "split_batch",
