@@ -1,4 +1,4 @@
-"""The attributes that choose what a module computes: its mode, and which adapter weights it uses."""
+"""The attributes that choose what a module computes: its mode, its adapter weights and its routes."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +12,8 @@ from ..hf.structure import is_adapter_layer
 Switches = list[tuple[nn.Module, str, Any]]  # a module, the name of an attribute, and its value or `_UNSET`
 
 REFERENCE = "_openrlhf_actor_reference"  # on an adapter layer inside `reference()`: "off" or "initial"
-REPLAYING = "_openrlhf_actor_replaying"  # on an adapter layer that is recomputed as its forward found it
+REPLAYING = "_openrlhf_actor_replaying"  # on an adapter layer or a router that is recomputed as its forward found it
+ROUTES = "_openrlhf_actor_routes"  # on a router: its given experts (N, K); None between forwards that have some
 _OF_AN_ADAPTER = ("_disable_adapters", "_active_adapter", "scaling", REFERENCE)
 _UNSET = ...
 
@@ -42,12 +43,15 @@ class Snapshot:
         self._modules = all_modules(root)
         self._adapters = [module for module in self._modules if module._modules and is_adapter_layer(module)]
         self._modes = [module.training for module in self._modules]
+        self._routes = {module: vars(module)[ROUTES] for module in self._modules if ROUTES in vars(module)}
         # peft rescales an adapter in place. A dict of plain numbers is no work for the collector.
         self._values = [value.copy() if type(value) is dict else value for _, _, value in self._adapter_switches()]
 
     def replayed(self) -> AbstractContextManager[None]:
         """A block in which the switches are as they were."""
         switches: Switches = [(layer, REPLAYING, True) for layer in self._adapters]
+        for router in [module for module in self._modules if ROUTES in vars(module)]:
+            switches += [(router, REPLAYING, True), (router, ROUTES, self._routes.get(router))]
         if [module.training for module in self._modules] != self._modes:
             switches += [(module, "training", mode) for module, mode in zip(self._modules, self._modes, strict=True)]
         for (layer, name, now), before in zip(self._adapter_switches(), self._values, strict=True):
