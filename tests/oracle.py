@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from openrlhf_actor.scoring import readouts
+from openrlhf_actor.ops.logprobs import read
 
 from .tiny import VOCABULARY
 
@@ -99,7 +99,7 @@ def assert_matches(actor, stock, batch=None, tolerance=1e-4, **options):
 
 @contextmanager
 def counting_fused_calls():
-    with mock.patch.object(readouts, "linear_logprobs", wraps=readouts.linear_logprobs) as operator:
+    with mock.patch.object(read, "linear_logprobs", wraps=read.linear_logprobs) as operator:
         yield operator
 
 

@@ -27,6 +27,7 @@ class HeadRequest:
     rows: Tensor | None = None  # flat positions; the layer works on these alone, as (1, M, H)
     logits: Callable[[Any, Tensor], Tensor] | None = None  # runs in the place of the layer's own forward
     per_token: Callable[[Any, Tensor], HeadOutputs] | None = None  # likewise, for results that are not logits
+    inputs: list[Tensor] | None = None  # receives the layer's input
 
 
 class LMHead(OnModule):
@@ -71,7 +72,7 @@ class LMHead(OnModule):
             raise TypeError(f"actor.model casts its outputs to {logits.dtype}, which rounds them; unset output_dtype.")
         floats = self._floats()
         parts = zip(floats.items(), logits.split([t.numel() for t in floats.values()]), strict=True)
-        return self._outputs | {name: part.view(sent.shape) for (name, sent), part in parts}
+        return self._outputs | {name: part.view(sent.shape).to(sent.dtype) for (name, sent), part in parts}
 
     def deliver(self, model: nn.Module, args: Any, output: Any) -> None:
         """The model's first forward hook: puts per-token results in the place of the logits."""
@@ -95,6 +96,8 @@ class LMHead(OnModule):
                 )
             self._served = True
             hidden = hidden.flatten(0, 1)[request.rows.to(hidden.device)][None]
+        if request.inputs is not None:
+            request.inputs.append(hidden)
         if request.logits is not None:
             return request.logits(self.module(), hidden)
         if request.per_token is None:

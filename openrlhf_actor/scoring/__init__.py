@@ -2,6 +2,6 @@
 
 from .forward import forward
 from .readouts import LogProbReadout, Readout, ValueReadout
-from .request import ForwardRequest, Inputs
+from .request import ForwardRequest, Inputs, Teacher
 
-__all__ = ["ForwardRequest", "Inputs", "LogProbReadout", "Readout", "ValueReadout", "forward"]
+__all__ = ["ForwardRequest", "Inputs", "LogProbReadout", "Readout", "Teacher", "ValueReadout", "forward"]

@@ -1,6 +1,8 @@
 """One forward from end to end: check, lay out, run the model, and restore the caller's shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,16 +17,20 @@ from ..distributed.sharding import Sharding, check_engine
 from ..hf.hooks import user_hooks
 from ..hf.placeholders import Disguised, embedding_true_ids
 from ..hf.unwrap import base_model, wrappers
-from ..layers import attention, moe
+from ..layers import attention, checkpointing, moe
 from ..layers.lm_head import HeadOutputs
 from ..layers.metadata import AttentionMetadata
+from ..layers.routers import Routers
 from ..layout import Layout, read_batch
 from ..layout.upload import upload
+from ..ops.logprobs import Head
 from ..prepare import Preparation, compute_device
 from ..probe import Capabilities
 from . import head_paths, images, mixed_media, placeholders
-from .outputs import restore, restore_logits
-from .request import ForwardRequest, Inputs
+from .outputs import by_scored_token, restore, restore_logits, restore_tokens
+from .readouts import LogProbReadout, TeacherReadout
+from .request import ForwardRequest, Inputs, Teacher
+from .token_inputs import TokenInputs, for_rows, for_tokens
 
 
 class _Call(NamedTuple):
@@ -35,6 +41,7 @@ class _Call(NamedTuple):
     arguments: dict[str, Any]
     metadata: AttentionMetadata | None  # None: the attention is transformers' own
     disguised: Disguised | None
+    token_inputs: TokenInputs = TokenInputs({}, None, None)
     hooked_groups: Sequence[Any] = ()  # in which some rank has a hook on the model, which may ask for a second call
 
 
@@ -42,19 +49,25 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
     """Runs `model` on a padded batch (B, S), and returns the results by name, on the device of the batch.
 
     Each result of `request.readout` is (B, S - 1, ...): column t is read at the real token before token t + 1, and is
-    0 (-1 for integers) where that token is not scored. `logits` and `aux_loss` are there if asked for.
+    0 (-1 for integers) where that token is not scored. `logits`, `aux_loss` and `routed_experts` are there if
+    asked for.
     """
     with preparation.calling(model) as sharding:
         device = compute_device(model, sharding, inputs.sequences)
         call = _agree_on_call(model, inputs, request, preparation, sharding, device)
+        request = _with_row_inputs(request, inputs, call, sharding, device)
         with (
             attention.packed_masks(call.capabilities.configs, call.metadata),
             embedding_true_ids(model, call.disguised),
             placeholders.explaining_a_mismatch(),
         ):
-            output, per_token = _run(model, call, request, device)
+            output, per_token, experts = _run(model, call, request, device)
 
-    results = {name: restore(values.to(device), call.layout, request.ring) for name, values in per_token.items()}
+    place = restore if request.student_vocabulary is None else by_scored_token
+    results = {name: place(values.to(device), call.layout, request.ring) for name, values in per_token.items()}
+    if request.routed_experts:
+        routes = torch.stack([layer.to(device, torch.int32) for layer in experts], 1)
+        results["routed_experts"] = restore_tokens(routes, call.layout, request.ring)
     if request.logits:
         logits = output["logits"].to(device).flatten(0, 1).float()
         results["logits"] = restore_logits(logits, call.layout, request.ring, request.padded_logits)
@@ -64,14 +77,62 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
     return {name: values.to(inputs.sequences.device) for name, values in results.items()}
 
 
-def _run(model: nn.Module, call: _Call, request: ForwardRequest, device: torch.device) -> tuple[Any, HeadOutputs]:
+@torch.compiler.disable
+def _with_row_inputs(
+    request: ForwardRequest, inputs: Inputs, call: _Call, sharding: Sharding, device: torch.device
+) -> ForwardRequest:
+    """Gives the request's readout the ids and the teacher's head for this rank's rows."""
+    head_ids, teacher = call.token_inputs.head_ids, None
+    if not isinstance(request.readout, LogProbReadout) or (not head_ids and request.teacher is None):
+        return request
+    if request.teacher is not None:
+        with together(sharding.group, "forward", device), torch.no_grad():
+            teacher = _run_teacher(request.teacher, inputs, request.ring_attn_group, call.capabilities.limits.labels)
+        teacher = teacher._replace(hidden=for_rows(teacher.hidden.to(device), call.layout, request.ring))
+    head_ids = {name: for_rows(ids, call.layout, request.ring) for name, ids in head_ids.items()}
+    return replace(request, readout=replace(request.readout, head_ids=head_ids, teacher=teacher))
+
+
+def _run_teacher(teacher: Teacher, inputs: Inputs, ring_attn_group: Any, vocab_size: int | None) -> Head:
+    """Returns the teacher's head, with its input for each scored token of the batch."""
+    readout = TeacherReadout(teacher.temperature, sharded=Sharding.of(teacher.model) != Sharding())
+    request = ForwardRequest(
+        readout,
+        packing=teacher.packing,
+        share=teacher.share,
+        attn_implementation=teacher.attn_implementation,
+        ring_attn_group=ring_attn_group if teacher.packing else None,
+        student_vocabulary=vocab_size,
+    )
+    inputs = inputs._replace(score_ids=None, support_ids=None, routed_experts=None)
+    hidden = forward(teacher.model, inputs, request, teacher.preparation)["hidden"]
+    return readout.head._replace(hidden=hidden)
+
+
+@contextmanager
+def _routing(routers: Routers, call: _Call, request: ForwardRequest, device: torch.device) -> Iterator[list[Tensor]]:
+    """Replays the call's routes, if it has any. Yields a list that receives each router's experts."""
+    with ExitStack() as stack:
+        if (routes := call.token_inputs.routes) is not None:
+            checkpointing.adopt(base_model(call.capabilities.model))  # in case it was turned on through transformers
+            routes = for_tokens(routes, call.layout, request.ring, call.arguments["input_ids"].numel())
+            stack.enter_context(routers.replaying(routes.to(device)))
+        yield stack.enter_context(routers.recording())
+
+
+def _run(
+    model: nn.Module, call: _Call, request: ForwardRequest, device: torch.device
+) -> tuple[Any, HeadOutputs, list[Tensor]]:
     """Calls the model; again, on all ranks that must keep in step, if a hook on one turns out to need the logits."""
-    output, per_token = head_paths.run(model, call.capabilities, request, call.layout, call.arguments)
+    routers = call.token_inputs.routers
+    routing: Any = nullcontext([]) if routers is None else _routing(routers, call, request, device)
+    with routing as experts:
+        output, per_token = head_paths.run(model, call.capabilities, request, call.layout, call.arguments)
     again = per_token is None
     for group in call.hooked_groups:
         again = any(wanted for [wanted] in share(group, "forward", device, [again]))
     if per_token is not None and not again:
-        return output, per_token
+        return output, per_token, experts
     del output, per_token
     return _run(model, call, request, device)
 
@@ -100,6 +161,8 @@ def _agree_on_call(
             request.check(capabilities)
             batch = read_batch(*inputs[:5], limits=capabilities.limits)
             batch = batch.at_last_tokens() if request.last_tokens else batch
+            token_inputs = TokenInputs.read(inputs, request, batch, capabilities)
+            batch = token_inputs.distinguish(batch) if request.packing else batch
             layout, has_actions = request.lay_out(batch, capabilities), inputs.action_mask is not None
             call = _make_call(model, capabilities, request, layout, media or None, has_actions, device)
             if ring is not None:
@@ -121,7 +184,8 @@ def _agree_on_call(
                 call = _make_call(model, capabilities, request, layout, media, has_actions, device)
                 call = call._replace(arguments=mixed_media.with_rows(call.arguments, borrowed, device))
     groups = (ring_group, peers), (sharding.group, shards)
-    return call._replace(hooked_groups=[g for g, told in groups if g is not None and any(n[-1] for n in told.everyone)])
+    hooked_groups = [g for g, told in groups if g is not None and any(n[-1] for n in told.everyone)]
+    return call._replace(token_inputs=token_inputs, hooked_groups=hooked_groups)
 
 
 def _make_call(

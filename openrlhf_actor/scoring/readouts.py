@@ -1,7 +1,8 @@
 """What is read off the model for each scored token."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from ..checks import check_count, check_positive, check_temperature
 from ..layers.lm_head import HeadOutputs
-from ..ops.logprobs import LogitTransform, LogProbs, linear_logprobs, logprobs_from_logits
+from ..ops.logprobs import Head, LogitTransform, read_head
+from ..ops.logprobs.divergence import check_beta, divergence
+from ..ops.logprobs.operands import check_transform
 
 
 class Readout(Protocol):
@@ -30,32 +33,59 @@ class Readout(Protocol):
 
 @dataclass(frozen=True)
 class LogProbReadout:
-    """A policy's results: `log_probs`, and `entropy` if asked for."""
+    """A policy's results: `log_probs`, and whatever else of `read_head`'s is asked for. A teacher adds `divergence`."""
 
     temperature: float
     entropy: bool
     max_saved_bytes: int
+    top_k: int | None = None
+    divergence_beta: float = 1.0
+    # For this rank's rows. `forward` fills these in once it has a layout.
+    head_ids: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    teacher: Head | None = field(default=None, repr=False)
 
     def check(self) -> None:
         check_temperature("temperature", self.temperature)
         check_count("max_saved_bytes", self.max_saved_bytes)
+        check_beta("divergence_beta", self.divergence_beta)
+        if self.top_k is not None:
+            check_count("return_top_k", self.top_k, 1)
 
     def from_hidden(self, layer: Any, hidden: Tensor, labels: Tensor, transform: LogitTransform) -> HeadOutputs:
-        results = linear_logprobs(
-            hidden,
-            layer.weight,
-            labels,
-            bias=layer.bias,
-            temperature=self.temperature,
-            logit_scale=transform.scale,
-            softcap=transform.softcap,
-            return_entropy=self.entropy,
-            max_saved_bytes=self.max_saved_bytes,
-        )
-        return _named(results)
+        return self._read(_linear_head(layer, hidden, transform, self.temperature), labels)
 
     def from_logits(self, logits: Tensor, labels: Tensor) -> HeadOutputs:
-        return _named(logprobs_from_logits(logits, labels, temperature=self.temperature, return_entropy=self.entropy))
+        return self._read(Head.of_logits(logits, self.temperature), labels)
+
+    def _read(self, head: Head, labels: Tensor) -> HeadOutputs:
+        read = partial(read_head, head, labels, entropy=self.entropy, top_k=int(self.top_k or 0), **self.head_ids)
+        if self.teacher is None:
+            return read(budget=self.max_saved_bytes)
+        # The divergence gets the whole budget: what it cannot save costs the teacher's product as well.
+        values = divergence(head, self.teacher, float(self.divergence_beta), self.max_saved_bytes)
+        return read(budget=0) | {"divergence": values}
+
+
+@dataclass
+class TeacherReadout:
+    """A teacher's result: `hidden`, which is its head's input, or else its logits. It keeps the rest in `head`."""
+
+    temperature: float
+    sharded: bool = field(default=False, repr=False)  # the weight is whole only for now, and must be copied
+    head: Any = field(default=None, repr=False)
+
+    def check(self) -> None:
+        check_temperature("teacher.temperature", self.temperature)
+
+    def from_hidden(self, layer: Any, hidden: Tensor, labels: Tensor, transform: LogitTransform) -> HeadOutputs:
+        head = _linear_head(layer, hidden, transform, self.temperature)
+        weight, bias = (t.clone() if self.sharded and t is not None else t for t in (head.weight, head.bias))
+        self.head = head._replace(weight=weight, bias=bias)
+        return {"hidden": head.hidden}
+
+    def from_logits(self, logits: Tensor, labels: Tensor) -> HeadOutputs:
+        self.head = Head.of_logits(logits, self.temperature)
+        return {"hidden": logits}
 
 
 @dataclass(frozen=True)
@@ -81,5 +111,7 @@ class ValueReadout:
         return {"values": values, "scored": torch.ones_like(values, dtype=torch.int32)}
 
 
-def _named(results: LogProbs) -> HeadOutputs:
-    return {name: values for name, values in results._asdict().items() if values is not None}
+def _linear_head(layer: Any, hidden: Tensor, transform: LogitTransform, temperature: float) -> Head:
+    return Head.linear(
+        hidden, layer.weight, layer.bias, check_transform(transform.scale, transform.softcap, temperature)
+    )

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..checks import check_flag
 from ..distributed.group import Ring
 from ..hf.structure import model_name
 from ..layers import checkpointing, lora
 from ..layout import Batch, Layout, pack, pad
+from ..prepare import Preparation
 from ..probe import Capabilities
 from .readouts import Readout
 
@@ -26,6 +27,21 @@ class Inputs(NamedTuple):
     packed_seq_lens: Sequence[int] | Tensor | None = None
     position_ids: Tensor | None = None
     mm_inputs: dict[str, Any] | None = None
+    score_ids: Tensor | None = None
+    support_ids: Tensor | None = None
+    routed_experts: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A second model that reads the same batch, with its own settings."""
+
+    model: nn.Module = field(repr=False)
+    preparation: Preparation = field(repr=False)
+    temperature: float
+    packing: bool
+    share: bool | None
+    attn_implementation: str | None = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,10 @@ class ForwardRequest:
     attn_implementation: str | None = field(default=None, repr=False)
     ring_attn_group: Any = field(default=None, repr=False)
     last_tokens: bool = False  # read each sample's last token, and no other, into results (B, S, ...)
+    hidden_states: bool = False  # add `last_hidden_state` to the readout's results
+    routed_experts: bool = False
+    teacher: Teacher | None = None  # for a `LogProbReadout`
+    student_vocabulary: int | None = None  # in a teacher's own request. Its results are (scored tokens, ...).
     refusal: str | None = None  # what is wrong with the caller's own flags; raised on every rank, as other errors are
 
     def check(self, capabilities: Capabilities) -> None:
@@ -49,6 +69,14 @@ class ForwardRequest:
         check_flag("share_prefixes", self.share)
         if self.refusal is not None:
             raise ValueError(self.refusal)
+        vocab_size = capabilities.limits.labels
+        if vocab_size is not None and (top_k := getattr(self.readout, "top_k", None) or 0) > vocab_size:
+            raise ValueError(f"return_top_k={top_k}, but the model has {vocab_size} tokens; pass at most that.")
+        if self.student_vocabulary not in (None, vocab_size):
+            raise ValueError(
+                f"teacher has a vocabulary of {vocab_size} and this Actor one of {self.student_vocabulary}; use models "
+                "with one tokenizer. If they differ only in padding, call resize_token_embeddings on the teacher."
+            )
         if self.ring_attn_group is not None and not self.packing:
             raise ValueError("ring_attn_group splits a packed batch; build the Actor with packing_samples=True.")
         if self.needs_own_aux_loss(capabilities) and (self.share or self.ring is not None):
