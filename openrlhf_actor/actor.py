@@ -18,6 +18,8 @@ from .ops import DEFAULT_SAVED_BYTES
 from .rollout import Request, Rollout, Sampler, Settings
 from .scoring.outputs import ActorOutput
 
+_BY_ACTION = ("log_probs", "last_hidden_state", "top_ids", "top_log_probs", "score_log_probs", "divergence")  # (B, A)
+
 
 class Actor(Facade):
     """A causal language model that returns the log-probabilities of given tokens.
@@ -117,6 +119,14 @@ class Actor(Facade):
         *,
         return_logits: bool = False,
         position_ids: Tensor | None = None,
+        return_hidden_states: bool = False,
+        return_top_k: int | None = None,
+        score_ids: Tensor | None = None,
+        support_ids: Tensor | None = None,
+        teacher: "Actor | None" = None,
+        divergence_beta: float = 1.0,
+        return_routed_experts: bool = False,
+        routed_experts: Tensor | None = None,
         **mm_inputs: Any,
     ) -> Any:
         """Scores `sequences` (B, S). Column t of a (B, S - 1) result belongs to token t + 1, and is 0 if unscored.
@@ -125,7 +135,7 @@ class Actor(Facade):
             sequences: token ids. Padding may be anywhere, and may hold any id.
             action_mask: (B, A), which of the last A tokens to score.
             attention_mask: (B, S), 0 at padding.
-            return_output: also return an output with `entropy`, `logits` and `aux_loss`, as far as asked for.
+            return_output: also return an output, with `aux_loss` and whatever the arguments below ask for.
             allgather_logits: with packing, give logits as (B, S, V) and not as (1, real tokens, V).
             return_logprobs: without `action_mask`, score every token.
             ring_attn_group: a process group over which to split the packed batch. Its ranks all make this call.
@@ -133,34 +143,64 @@ class Actor(Facade):
             return_entropy: put the entropy (B, S - 1) in the output.
             return_logits: put the untempered logits in the output.
             position_ids: (B, S). A return to 0 starts a new sample inside a row, as flattening collators mark it.
+            return_hidden_states: put the head's input, `last_hidden_state` (B, A, H), in the output.
+            return_top_k: put this many likeliest tokens in the output, as `top_ids` and `top_log_probs` (B, A, k).
+            score_ids: (B, A, K), padded with -1. The output gets their `score_log_probs`, over the whole vocabulary.
+            support_ids: (B, A, K), padded with -1. Normalise each token's log-probability over these ids and itself,
+                as a sampler with top-k or top-p did. A column of only -1 means the whole vocabulary.
+            teacher: an Actor with the same vocabulary. The output gets the `divergence` (B, A) from it.
+            divergence_beta: 1 is KL(self || teacher), 0 is KL(teacher || self), and between them a generalised JSD.
+            return_routed_experts: put each token's experts, `routed_experts` (B, S, MoE layers, K), in the output.
+            routed_experts: use these experts, with weights from the live router. It may have S - 1 tokens, or all
+                layers. -1 routes freely.
             mm_inputs: what a vision-language model's processor returns beside the ids and the attention mask.
 
         Returns:
             fp32 log-probabilities, (B, A) or (B, S - 1), paired with the output under `return_output`.
-            If no token is to be scored, the output alone, with logits.
+            If they are not asked for, the output alone; it has logits if nothing but entropy is asked for either.
         """
         wants_log_probs = action_mask is not None or bool(return_logprobs)
-        readout = scoring.LogProbReadout(self.temperature, bool(return_entropy), self.max_saved_bytes)
+        readouts = {
+            "return_hidden_states=True": return_hidden_states,
+            "return_top_k": return_top_k is not None,
+            "score_ids": score_ids is not None,
+            "teacher": teacher is not None,
+            "return_routed_experts=True": return_routed_experts,
+        }
+        reads_head = wants_log_probs or any(readouts.values())
+        asked = {"return_entropy=True": return_entropy, "return_logits=True": return_logits, **readouts}
+        readout = scoring.LogProbReadout(
+            self.temperature, bool(return_entropy), self.max_saved_bytes, return_top_k, divergence_beta
+        )
         request = scoring.ForwardRequest(
-            readout=readout if wants_log_probs or return_entropy else None,
-            logits=bool(return_logits) or not wants_log_probs,
+            readout=readout if reads_head or return_entropy else None,
+            logits=bool(return_logits) or not reads_head,
             padded_logits=bool(allgather_logits) or not self.packing_samples,
             aux_loss=bool(return_output),
             packing=self.packing_samples,
             share=self.share_prefixes,
             attn_implementation=self._attention,
             ring_attn_group=ring_attn_group,
-            refusal=None if return_output else _why_output_is_needed(wants_log_probs, return_entropy, return_logits),
+            hidden_states=bool(return_hidden_states),
+            routed_experts=bool(return_routed_experts),
+            teacher=teacher._as_teacher() if isinstance(teacher, Actor) else None,
+            refusal=_why_refused(wants_log_probs, return_output, asked, support_ids, teacher),
         )
-        inputs = scoring.Inputs(sequences, attention_mask, action_mask, packed_seq_lens, position_ids, mm_inputs)
+        batch = sequences, attention_mask, action_mask, packed_seq_lens, position_ids
+        inputs = scoring.Inputs(*batch, mm_inputs, score_ids, support_ids, routed_experts)
         output = ActorOutput(scoring.forward(self.model, inputs, request, self._preparation))
 
-        log_probs = output.pop("log_probs", None)
-        if log_probs is None or not wants_log_probs:
-            return output
         if action_mask is not None:
-            log_probs = log_probs[:, log_probs.shape[1] - action_mask.shape[1] :].contiguous()
+            for name in [name for name in _BY_ACTION if name in output]:
+                output[name] = output[name][:, output[name].shape[1] - action_mask.shape[1] :].contiguous()
+        log_probs = output.pop("log_probs", None)
+        if not wants_log_probs:
+            return output
         return (log_probs, output) if return_output else log_probs
+
+    def _as_teacher(self) -> scoring.Teacher:
+        settings = self.temperature, self.packing_samples, self.share_prefixes, self._attention
+        return scoring.Teacher(self.model, self._preparation, *settings)
 
     def generate(
         self,
@@ -262,11 +302,14 @@ class Actor(Facade):
         return weights.inference_weights(self.model, dtype, names)
 
 
-def _why_output_is_needed(log_probs: bool, entropy: bool, logits: bool) -> str | None:
-    """What is wrong with a forward that asks for these without `return_output`."""
-    if not log_probs:
+def _why_refused(log_probs: bool, output: bool, asked: dict[str, bool], support_ids: Any, teacher: Any) -> str | None:
+    """What is wrong with a forward's flags. `asked` holds the arguments whose results go into the output."""
+    if teacher is not None and not isinstance(teacher, Actor):
+        return f"teacher has type {type(teacher).__name__}; pass an Actor, as Actor(model)."
+    if not log_probs and not output:
         return "Nothing was asked for; pass action_mask, return_logprobs=True or return_output=True."
-    if entropy or logits:
-        flag = "return_entropy" if entropy else "return_logits"
-        return f"{flag}=True puts its result in the output; pass return_output=True as well."
+    if not log_probs and support_ids is not None:
+        return "support_ids changes only the log-probabilities; pass action_mask or return_logprobs=True as well."
+    if not output and (flag := next((name for name, given in asked.items() if given), None)):
+        return f"{flag} puts its result in the output; pass return_output=True as well."
     return None
