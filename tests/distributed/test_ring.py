@@ -17,7 +17,9 @@ from ..hybrids import forked_batch, hybrid_twins, repeating
 from ..layers.test_compile import attention_calls, compile_layers, varied_batches
 from ..oracle import MODES, assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
 from ..ranks import run_cases
+from ..scoring.test_head_results import check_results, ids_for
 from ..scoring.test_readouts import check_values
+from ..scoring.test_routes import check_replay
 from ..tiny import VOCABULARY, tiny_model, twin_models
 
 
@@ -64,6 +66,17 @@ def lora():
     actor.gradient_checkpointing_enable()
     got = scores(actor, *ragged_batch(), ring_attn_group=dist.group.WORLD)
     assert_same(actor, models[1], got, one_at_a_time(models[1], *ragged_batch()))
+
+
+def ids_a_teacher_and_routes():
+    on_a_ring = {"average": averaged, "ring_attn_group": dist.group.WORLD}
+    for teacher_mode in "packed", "padded":
+        check_results(MODES["shared"], MODES[teacher_mode], **on_a_ring)
+    check_replay("qwen3_moe", MODES["shared"], checkpointing={}, **on_a_ring)
+    (actor, _), (sequences, mask) = ring_actor(), ragged_batch()
+    support_ids = ids_for(sequences[:, 1:]).clamp(min=dist.get_rank() == 1)
+    with pytest.raises(ValueError, match=r"Ranks \[1\].*another batch"):
+        scores(actor, sequences, mask, support_ids=support_ids, ring_attn_group=dist.group.WORLD)
 
 
 def ranks_with_different_adapters_raise():
@@ -277,6 +290,7 @@ CASES = {
             saved_activations_fall_with_the_ring,
             keys_are_fetched_one_step_ahead,
             other_results_than_log_probs,
+            ids_a_teacher_and_routes,
             compiled_layers_serve_every_batch,
             any_exception_reaches_every_rank,
             micro_batch_counts_agree,

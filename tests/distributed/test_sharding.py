@@ -19,6 +19,7 @@ from ..loading.helpers import assert_same_scores, stir_adapter, stock, with_same
 from ..oracle import counting_fused_calls, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
 from . import disagreements
+from .distillation import check_distillation
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, check_training, parameters, shared_checkpoint
 from .zero3_steps import check_gradients
@@ -175,6 +176,8 @@ CASES = {
     "zero3, delta rule, lora": partial(
         check_a_hybrid_under_zero3, "qwen3_next", lora_rank=4, target_modules="all-linear"
     ),
+    "tight zero3, distillation": partial(check_distillation, "tight zero3"),
+    "fsdp2, distillation": partial(check_distillation, "fsdp2"),
     "zero3, bf16": partial(check_bf16, "zero3"),
     "fsdp2, bf16": partial(check_bf16, "fsdp2 bf16"),
     "fsdp2, output_dtype": check_output_dtype_does_not_round_log_probs,
