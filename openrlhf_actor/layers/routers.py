@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ..hf.structure import decoder_layers, expert_blocks, model_name
 from .switches import REPLAYING, ROUTES, switched
@@ -95,7 +96,7 @@ class Routers(NamedTuple):
 
 
 def _is_known(module: nn.Module) -> bool:
-    kind, state = type(module), vars(module)
+    kind, state = type_before_parametrizations(module), vars(module)
     own_forward = "forward" not in state or "_hf_hook" in state  # accelerate's only moves tensors
     return kind.__name__ in _WEIGHTS and kind.__module__.startswith("transformers.models.") and own_forward
 
@@ -114,6 +115,7 @@ def _replay(router: nn.Module, args: Any, output: tuple[Tensor, Tensor, Tensor])
     logits, own_weights, own_experts = output
     routes = state[ROUTES].to(own_experts)
     experts = routes.where(routes >= 0, own_experts)
-    weights = _WEIGHTS[type(router).__name__](router, logits, experts).to(own_weights.dtype)
+    weigh = _WEIGHTS[type_before_parametrizations(router).__name__]  # an adapter parametrizes it during the call
+    weights = weigh(router, logits, experts).to(own_weights.dtype)
     # Where the router agrees it keeps its own bits, so replaying what a forward recorded repeats that forward.
     return logits, own_weights.where((experts == own_experts).all(1, keepdim=True), weights), experts

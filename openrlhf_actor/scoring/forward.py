@@ -1,7 +1,7 @@
 """One forward from end to end: check, lay out, run the model, and restore the caller's shape."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from ..hf.unwrap import base_model, wrappers
 from ..layers import attention, checkpointing, moe
 from ..layers.lm_head import HeadOutputs
 from ..layers.metadata import AttentionMetadata
-from ..layers.routers import Routers
 from ..layout import Layout, read_batch
 from ..layout.upload import upload
 from ..ops.logprobs import Head
@@ -110,10 +109,14 @@ def _run_teacher(teacher: Teacher, inputs: Inputs, ring_attn_group: Any, vocab_s
 
 
 @contextmanager
-def _routing(routers: Routers, call: _Call, request: ForwardRequest, device: torch.device) -> Iterator[list[Tensor]]:
-    """Replays the call's routes, if it has any. Yields a list that receives each router's experts."""
+def _routing(call: _Call, request: ForwardRequest, device: torch.device) -> Iterator[list[Tensor]]:
+    """Replays the call's routes, if it has any. Yields a list that receives each router's experts, if they matter."""
+    _, routers, routes = call.token_inputs
+    if routers is None:
+        yield []
+        return
     with ExitStack() as stack:
-        if (routes := call.token_inputs.routes) is not None:
+        if routes is not None:
             checkpointing.adopt(base_model(call.capabilities.model))  # in case it was turned on through transformers
             routes = for_tokens(routes, call.layout, request.ring, call.arguments["input_ids"].numel())
             stack.enter_context(routers.replaying(routes.to(device)))
@@ -124,9 +127,7 @@ def _run(
     model: nn.Module, call: _Call, request: ForwardRequest, device: torch.device
 ) -> tuple[Any, HeadOutputs, list[Tensor]]:
     """Calls the model; again, on all ranks that must keep in step, if a hook on one turns out to need the logits."""
-    routers = call.token_inputs.routers
-    routing: Any = nullcontext([]) if routers is None else _routing(routers, call, request, device)
-    with routing as experts:
+    with _routing(call, request, device) as experts:
         output, per_token = head_paths.run(model, call.capabilities, request, call.layout, call.arguments)
     again = per_token is None
     for group in call.hooked_groups:

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from openrlhf_actor import Actor
@@ -96,6 +97,20 @@ def test_every_family_with_checkpointing_and_sharing(family, device):
 @pytest.mark.parametrize(("mode", "checkpointing"), [("padded", {"use_reentrant": True}), ("packed", None)])
 def test_other_layouts(mode, checkpointing, device):
     check_replay("mixtral", MODES[mode], device, checkpointing)
+
+
+def test_an_adapter_on_the_router_gets_its_gradient():
+    models, (sequences, mask) = [], ragged_batch()
+    for model in twin_models("mixtral"):
+        torch.manual_seed(0)
+        config = LoraConfig(target_modules=[], target_parameters=["gate.weight"], init_lora_weights=False)
+        models.append(get_peft_model(model, config))
+    actor, routes = Actor(models[0]), random_routes(mask)
+    actor.gradient_checkpointing_enable()
+    got = scores(actor, sequences, mask, routed_experts=routes)
+    want = stock_with_routes(models[1], sequences, mask, routes)[0]
+    torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
+    assert gradient_error(gradients(actor.model, got), gradients(models[1], want)) < 1e-4
 
 
 @pytest.fixture(scope="module")
