@@ -41,7 +41,7 @@ class LogProbReadout:
     top_k: int | None = None
     divergence_beta: float = 1.0
     # For this rank's rows. `forward` fills these in once it has a layout.
-    head_ids: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    head_ids: dict[str, Any] = field(default_factory=dict, repr=False)  # `score_ids` and `support_ids`
     teacher: Head | None = field(default=None, repr=False)
 
     def check(self) -> None:

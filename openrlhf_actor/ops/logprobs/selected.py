@@ -17,7 +17,7 @@ from .forward import forward
 from .head import Head
 from .logits import logprobs_from_logits
 from .operands import check_gathered
-from .softmax import LN2, MIN_EXPONENT, LogitTransform, RowStats, gradient_coefs, log_probs_and_entropy, log_probs_of
+from .softmax import LN2, MIN_EXPONENT, LogitTransform, RowStats, gradient_coefs, log_probs_of
 
 
 def support_log_probs(head: Head, labels: Tensor, support_ids: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class _Scored(torch.autograd.Function):
         saved = chunks.unflatten(*buffers)
         z = backend_for(hidden).selected_scores(hidden, weight, bias, score_ids, transform)
         with torch.autocast(hidden.device.type, enabled=False):
-            forward(chunks.Problem(hidden, weight, bias, labels, transform, budget, ids), saved)
+            results = forward(chunks.Problem(hidden, weight, bias, labels, transform, budget, ids), saved)
         stats = RowStats(*saved.stats)
         z = torch.cat(
             [stats.label_score[:, None], z.where(score_ids != labels[:, None], stats.label_score[:, None])], 1
@@ -115,7 +115,7 @@ class _Scored(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, labels, ids, z, *buffers)
         ctx.transform = transform
         scored = log_probs_of(z[:, 1:], stats, transform).where(score_ids >= 0, 0)
-        return *log_probs_and_entropy(stats, transform), scored
+        return *results, scored
 
     @staticmethod
     @once_differentiable

@@ -208,9 +208,8 @@ def selected_scores(
 def weighted_row_sums(matrix: Tensor, index: Tensor, factors: Tensor, offsets: Tensor, out: Tensor, add: bool) -> None:
     matrix, (rows, width) = with_unit_stride(matrix), out.shape
     args = matrix, index, factors, offsets, out, matrix.stride(0)
-    triton_utils.run(
-        selected.weighted_row_sums, (rows, cdiv(width, 512)), out, *args, ADD=add, WIDTH=width, ROWS=8, BLOCK=512
-    )
+    options = {"ADD": add, "WIDTH": width, "ROWS": 8, "BLOCK": 512, "num_warps": 2}
+    triton_utils.run(selected.weighted_row_sums, (rows, cdiv(width, 512)), out, *args, **options)
 
 
 def clear_columns(chunk: Tensor, ids: Tensor, first_column: int) -> None:

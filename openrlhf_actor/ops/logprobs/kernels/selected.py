@@ -60,13 +60,12 @@ def weighted_row_sums(
     """Writes or adds one segment's sum of `factors * matrix[index]` to its row of `out`, in a fixed order."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start, stop = tl.load(offsets + row), tl.load(offsets + row + 1)
-    acc = tl.zeros((ROWS, BLOCK), tl.float32)
+    total, to = tl.zeros((BLOCK,), tl.float32), out + row * WIDTH + columns
     for first in range(start, stop, ROWS):
-        entries = first + tl.arange(0, ROWS)[:, None]
-        source = tl.load(index + entries, mask=entries < stop, other=-1)
-        values = tl.load(matrix + source * stride + columns[None, :], mask=(source >= 0) & (columns < WIDTH), other=0.0)
-        acc += values.to(tl.float32) * tl.load(factors + entries, mask=entries < stop, other=0.0)
-    total, to = tl.sum(acc, 0), out + row * WIDTH + columns
+        for i in tl.static_range(ROWS):  # unrolled, so that several loads are in flight
+            source = tl.load(index + first + i, mask=first + i < stop, other=-1)
+            values = tl.load(matrix + source * stride + columns, mask=(source >= 0) & (columns < WIDTH), other=0.0)
+            total += values.to(tl.float32) * tl.load(factors + first + i, mask=first + i < stop, other=0.0)
     if ADD:
         total += tl.load(to, mask=columns < WIDTH).to(tl.float32)
     tl.store(to, narrowed(total, out.dtype.element_ty), mask=columns < WIDTH)
