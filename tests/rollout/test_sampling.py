@@ -104,6 +104,8 @@ def test_the_support_is_what_each_token_was_drawn_from(path, device):
         assert rollout.log_probs[row, column].item() == pytest.approx(
             want[rollout.sequences[row, at]].log().item(), abs=1e-4
         )
+    again = actor(**rollout._asdict(), support_ids=rollout.support_ids)
+    torch.testing.assert_close(again, rollout.log_probs, atol=1e-4, rtol=0)
     assert actor.generate(ids, mask, max_new_tokens=1).support_ids is None
 
 
