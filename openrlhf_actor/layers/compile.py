@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,9 +51,9 @@ class LayerCompiler:
             # A ring's ranks must all recompute attention or all keep it, even if one of them runs uncompiled.
             alone = mask is not None and mask.metadata.ring is None
             keep = affordable(module, hidden) if alone and not offloaded else Keep.INPUT
-        before, kind = graphs.compiled_graphs, cast(Any, type(module))
+        before = graphs.compiled_graphs
         try:
-            output = graphs.run(own_forward(kind), module, keep, args, kwargs)
+            output = graphs.run(own_forward(type(module).forward), module, keep, args, kwargs)
         except _failures() as error:
             self._fail(f"{type(module).__name__} does not compile ({str(error).strip().splitlines()[0]})", error)
             return None
@@ -115,9 +115,9 @@ def _pays(hidden: Tensor) -> bool:
 
 
 @cache
-def own_forward(kind: type[nn.Module]) -> Callable[..., Any]:
-    """The class's `forward`, without the checkpointing that newer transformers wraps around it."""
-    return inspect.unwrap(kind.forward, stop=lambda f: f.__code__.co_filename != modeling_layers.__file__)
+def own_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer class's `forward`, without the checkpointing that newer transformers wraps around it."""
+    return inspect.unwrap(forward, stop=lambda f: f.__code__.co_filename != modeling_layers.__file__)
 
 
 def _failures() -> tuple[type[Exception], ...]:

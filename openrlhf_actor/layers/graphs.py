@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from .. import logs
 from ..ops import attention, recurrent  # noqa: F401  (they define the operators)
 from .memory import Keep, is_projection
+from .switches import all_modules
 
 _OURS = torch.ops.openrlhf_actor
 _ATTENTION = (_OURS.attention.default, _OURS.recurrence.default)
@@ -26,6 +27,9 @@ _TYPICAL_TOKENS = 16_384  # kernels are laid out for at least this many, however
 _DYNAMO = {
     "recompile_limit": 256,  # for all models together; `LayerCompiler` stops one that keeps compiling
     "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
+    "use_recursive_dict_tags_for_guards": False,  # with these two, nor that a weight was unfrozen or cast
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "optimize_ddp": False,  # which would cut the graph between DDP's buckets
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the `kernels` package sets and resets a variable
 }
 _AUTOGRAD = {"force_non_lazy_backward_lowering": True}  # a backward that cannot compile shows in the forward
@@ -55,9 +59,10 @@ def _policy(keep: Keep, context: Any, op: Any, *args: Any, **kwargs: Any) -> Che
 _CONTEXTS = {keep: partial(create_selective_checkpoint_contexts, partial(_policy, keep)) for keep in Keep}
 
 
-def _recomputed(
-    forward: Callable[..., Any], module: nn.Module, contexts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def _recomputed(forward: Any, module: nn.Module, code: int, contexts: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    # Dynamo does not notice when a class's `forward` is replaced. It does notice a number that it has looked at.
+    if code == -1:
+        return None
     return checkpoint(lambda: forward(module, *args, **kwargs), use_reentrant=False, context_fn=contexts)
 
 
@@ -100,10 +105,11 @@ def run(
 ) -> Any:
     """Returns `forward(module, *args, **kwargs)` from a graph that serves any number of tokens.
 
-    The hidden states (B, T, H) are the first of `args`, or else the keyword `hidden_states`.
+    The hidden states (B, T, H) are the first of `args`, or else the keyword `hidden_states`. They need a gradient if
+    a weight is to get one.
     """
     hidden = args[0] if args else kwargs["hidden_states"]
-    records = torch.is_grad_enabled() and (hidden.requires_grad or any(p.requires_grad for p in module.parameters()))
+    records = torch.is_grad_enabled() and (hidden.requires_grad or _need_gradients((*args, *kwargs.values())))
     # A forward without gradients runs the training graph too, and drops what it saves. A graph of its own would be
     # fused differently, and PPO's first ratio would no longer be exactly 1.
     if not (records and hidden.requires_grad):
@@ -111,15 +117,20 @@ def run(
         args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
     _mark_dynamic((*args, *kwargs.values()), *hidden.shape[:2])
     _see_through(nn.functional.linear)
+    code = hash(tuple(type(inner).forward for inner in all_modules(module)))  # never -1
     before, start = compiled_graphs, time.perf_counter()
     with torch.enable_grad():
-        output = _function()(forward, module, _CONTEXTS[keep], args, kwargs)
+        output = _function()(forward, module, code, _CONTEXTS[keep], args, kwargs)
     if compiled_graphs != before:
         seconds = time.perf_counter() - start
         logs.logger.info(f"Layers: compiled {type(module).__name__} in {seconds:.1f} s; they keep {keep.value}.")
     if records:
         return output
     return output.detach() if isinstance(output, Tensor) else tuple(t if t is None else t.detach() for t in output)
+
+
+def _need_gradients(values: tuple[Any, ...]) -> bool:
+    return any(_need_gradients(v) if isinstance(v, tuple) else getattr(v, "requires_grad", False) for v in values)
 
 
 def _mark_dynamic(values: tuple[Any, ...], rows: int, tokens: int) -> None:
@@ -132,6 +143,6 @@ def _mark_dynamic(values: tuple[Any, ...], rows: int, tokens: int) -> None:
             for axis, size in enumerate(value.shape[: value.dim() - has_features]):
                 if axis == 0 and size == rows > 1:
                     torch._dynamo.mark_dynamic(value, axis)
-                elif size == tokens:  # a padded batch's attention chooses its kernel by the real length
-                    hint = max(tokens, _TYPICAL_TOKENS) if rows == 1 else None
+                elif size == tokens:  # the CPU's sums and a padded batch's attention depend on the real length
+                    hint = max(tokens, _TYPICAL_TOKENS) if rows == 1 and value.is_cuda else None
                     torch._dynamo.mark_dynamic(value, axis, hint_override=hint)

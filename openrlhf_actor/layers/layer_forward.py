@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache
 
 from .compile import COMPILER, own_forward
+from .gradient_order import in_order, is_watched, trained_parameters
 from .offload import OFFLOAD, offloading
 from .recompute import FUNCTION, CheckpointingForward, ReplayingCheckpoint
 
@@ -33,13 +34,18 @@ class LayerForward(CheckpointingForward):
     def _dispatch(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         checkpointed = getattr(layer, "gradient_checkpointing", False)
         offloaded = checkpointed and OFFLOAD in vars(layer) and bool(args) and isinstance(args[0], Tensor)
+        compiler, hidden = vars(layer).get(COMPILER), args[0] if args else kwargs.get("hidden_states")
+        if compiler is not None and isinstance(hidden, Tensor):
+            trained = trained_parameters(layer)
+            if checkpointed and not _is_plain(vars(layer).get(FUNCTION), is_watched(trained)):
+                compiler.say_why_not("it has a checkpoint function of its own, or a reentrant one under DeepSpeed")
+                compiler = None
+            elif torch.is_grad_enabled():
+                hidden = in_order(hidden, trained)
+                args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
         with offloading(args[0]) if offloaded and torch.is_grad_enabled() else nullcontext():
-            if (compiler := vars(layer).get(COMPILER)) is not None:
-                if checkpointed and not _is_plain(vars(layer).get(FUNCTION)):
-                    compiler.say_why_not("it has a checkpoint function of its own")
-                elif (output := compiler.run(layer, checkpointed, offloaded, args, kwargs)) is not None:
-                    return output
-            return self._uncompiled(layer, checkpointed, args, kwargs)
+            output = compiler and compiler.run(layer, checkpointed, offloaded, args, kwargs)
+            return self._uncompiled(layer, checkpointed, args, kwargs) if output is None else output
 
     _dispatch_untraced = torch.compiler.disable(_dispatch)
 
@@ -58,13 +64,15 @@ class LayerForward(CheckpointingForward):
 
 @torch.compiler.assume_constant_result
 def _checkpoints_in_forward(kind: Any) -> bool:
-    return own_forward(kind) is not kind.forward
+    return own_forward(kind.forward) is not kind.forward
 
 
-def _is_plain(function: Any) -> bool:
-    """Whether it is PyTorch's `checkpoint` with no setting that a graph's own recomputation would ignore."""
+def _is_plain(function: Any, watched: bool) -> bool:
+    """Whether it is PyTorch's `checkpoint`, with no setting that a graph's own recomputation would differ from."""
     function = function.inner if isinstance(function, ReplayingCheckpoint) else function
-    return isinstance(function, partial) and function.func is checkpoint and "context_fn" not in function.keywords
+    if not isinstance(function, partial) or function.func is not checkpoint or "context_fn" in function.keywords:
+        return False
+    return not (watched and function.keywords.get("use_reentrant", True))  # whose gradients `in_order` cannot hold back
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -5,7 +5,9 @@ needs a gradient and twice when two forwards share a backward. So the engine is 
 afterwards is each layer made responsible for the weights of the modules inside it.
 """
 
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -29,6 +31,8 @@ def gather_layers_whole(model: nn.Module) -> None:
         layers = [layer for layer in decoder_layers(base) if _can_merge(layer)]
         for layer in layers:
             _merge(layer)
+        if layers and not (coordinator := _coordinator(layers[0])).is_invalid_trace():
+            coordinator._invalidate_trace()  # of direct calls of the engine, whose modules fetched for themselves
         vars(base)[_MERGED] = engine, len(layers)
     if count := vars(base)[_MERGED][1]:
         logs.report(f"Layers: ZeRO-3 gathers each of {count} whole.")
@@ -36,7 +40,16 @@ def gather_layers_whole(model: nn.Module) -> None:
 
 def _can_merge(layer: nn.Module) -> bool:
     size = sum(getattr(p, "ds_numel", _LARGEST) for module in _inside(layer) for p in module.parameters(recurse=False))
-    return "ds_id" in vars(layer) and not vars(layer).get("_z3_leaf") and size < _LARGEST
+    return not vars(layer).get("_z3_leaf") and size < _LARGEST and _coordinator(layer) is not None
+
+
+def _coordinator(layer: nn.Module) -> Any:
+    """What prefetches the layer's weights, if this version of DeepSpeed's hooks tells. Only they are sure to know."""
+    for hook in layer._forward_pre_hooks.values():
+        if getattr(hook, "__module__", None) == _ZERO3[0]:
+            owner = inspect.getclosurevars(inspect.unwrap(hook)).nonlocals.get("self")
+            return getattr(owner, "param_coordinator", None)
+    return None
 
 
 def _inside(module: nn.Module) -> Iterator[nn.Module]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _len_torch_dispatch_stack
 from torch.nn.functional import linear
 
 from ..hf.hooks import has_global_hooks, has_hooks
@@ -40,16 +41,24 @@ class LeanForward(OnModule):
         if name is None or torch.is_autocast_enabled(x.device.type):
             return type(layer).forward(layer, x, *args, **kwargs)
         base, dropout, rows = layer.base_layer, layer.lora_dropout[name], x.reshape(-1, x.shape[-1])
-        down = layer.lora_A[name].weight.to(x.dtype)
-        up = (layer.lora_B[name].weight * layer.scaling[name]).to(x.dtype)
         is_plain, in_training_graph = type(base) is nn.Linear, torch.compiler.is_compiling() and x.requires_grad
-        if is_plain and not in_training_graph:
-            result = base(rows).addmm_(linear(dropout(rows), down), up.T)
-        elif is_plain and type(dropout) is nn.Identity and _is_frozen(base):
-            result = lora_linear(rows, base.weight, base.bias, down, up)
+        if is_plain and in_training_graph and type(dropout) is nn.Identity and _is_frozen(base):
+            result = lora_linear(rows, base.weight, base.bias, _down(layer, name, x), _up(layer, name, x))
         else:
-            result = base(rows) + linear(linear(dropout(rows), down), up)
+            # In peft's order, so that gradients arrive in the same order on a rank where peft's forward runs.
+            result, low, up = base(rows), linear(dropout(rows), _down(layer, name, x)), _up(layer, name, x)
+            # A selective checkpoint's policy may have kept the base product.
+            in_place = not in_training_graph if torch.compiler.is_compiling() else not _len_torch_dispatch_stack()
+            result = result.addmm_(low, up.T) if is_plain and in_place else result + linear(low, up)
         return result.view(*x.shape[:-1], result.shape[1])
+
+
+def _down(layer: Any, name: str, x: Tensor) -> Tensor:
+    return layer.lora_A[name].weight.to(x.dtype)
+
+
+def _up(layer: Any, name: str, x: Tensor) -> Tensor:
+    return (layer.lora_B[name].weight * layer.scaling[name]).to(x.dtype)
 
 
 def _is_frozen(base: nn.Linear) -> bool:

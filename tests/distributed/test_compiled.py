@@ -71,14 +71,43 @@ def check_two_forwards_share_a_backward(folder, device="cpu"):
         assert all(p.numel() == 0 for name, p in model.named_parameters() if "proj" in name)
 
 
+def check_ranks_on_different_paths(engine, options, folder, device="cpu"):
+    """A hook leaves rank 0 uncompiled, or on peft's forward. The engine has run before, with the adapter off."""
+    from deepspeed.utils import safe_get_full_grad
+
+    recipe = Recipe("qwen2", lora=None if options == COMPILED else ["q_proj", "k_proj", "up_proj"])
+    base, adapter = shared_checkpoint(folder, recipe)
+    actor, oracle = Actor(adapter or base, bf16=False, **options).train(), stock(base, adapter).to(device)
+    actor.gradient_checkpointing_enable()
+    model, batches = actor.model, [[t.to(device) for t in batch(0, rank)] for rank in range(2)]
+    wrap(actor, engine, device)
+    for _ in range(3 * bool(adapter)):
+        with model.disable_adapter(), torch.no_grad():
+            actor.model(batches[0][0])
+    for module in model.get_decoder().layers.modules() if dist.get_rank() == 0 else ():
+        module.register_forward_hook(lambda *_: None)
+    with without_code_generation(device), logged() as log, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "compile_layers")
+        actor.model.backward(weighted_sum(scores(actor, *batches[dist.get_rank()])))
+    assert any(line.startswith("Layers: compiled") for line in log) == (not adapter and dist.get_rank() == 1)
+    (sum(weighted_sum(one_at_a_time(oracle, *each)) for each in batches) / 2).backward()
+    got = {name: safe_get_full_grad(p) for name, p in model.named_parameters() if p.requires_grad}
+    assert gradient_error(got, {name: p.grad for name, p in oracle.named_parameters() if p.requires_grad}) < 1e-4
+
+
 CASES = {
+    "zero2, one rank compiles": partial(check_ranks_on_different_paths, "zero2", COMPILED),
+    "zero2, one rank runs peft's forward": partial(check_ranks_on_different_paths, "zero2", PACKED),
+    "zero3, one rank runs peft's forward": partial(check_ranks_on_different_paths, "zero3", PACKED),
     "zero3, ring": partial(check_compiled, "tight zero3", RING),
-    "fsdp2, lora": partial(check_compiled, "fsdp2", replace(LORA, checkpointing={})),
     "zero3, offload": partial(check_offloaded, "tight zero3", DENSE),
     "fsdp2, offload, experts": partial(check_offloaded, "fsdp2", EXPERTS),
     "zero3, two forwards": check_two_forwards_share_a_backward,
 }
 MORE = {
+    "fsdp2, lora": partial(check_compiled, "fsdp2", replace(LORA, checkpointing={})),
+    "zero3, one rank compiles": partial(check_ranks_on_different_paths, "tight zero3", COMPILED),
+    "ddp, dense": partial(check_compiled, "ddp", DENSE),
     "zero3, dense": partial(check_compiled, "tight zero3", DENSE),
     "zero3, lora": partial(check_compiled, "tight zero3", LORA),
     "fsdp2, dense": partial(check_compiled, "fsdp2", DENSE),

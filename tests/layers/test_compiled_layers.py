@@ -66,6 +66,9 @@ def test_one_graph_serves_every_layer_of_a_kind_and_every_batch(family, override
 
 def test_generated_kernels_are_right_and_give_the_same_bits_without_gradients(device):
     ours, stock = (with_adapter(model) for model in twin_models("qwen2", device))
+    for model in ours, stock:
+        for layer in model.get_decoder().layers:
+            layer.input_layernorm.requires_grad_(True)  # a sum over the tokens
     actor, batch = compiled(ours.bfloat16()), ragged_batch(device)
     stock.load_state_dict(ours.state_dict())
     got, want, usual = scores(actor, *batch), one_at_a_time(stock, *batch), copy.deepcopy(stock).bfloat16()
@@ -123,6 +126,19 @@ def test_layers_keep_what_fits_in_a_tenth_of_the_card(card, runs, widths, device
         assert_matches(actor, stock, (ids, torch.ones_like(ids)))
     assert kernel.call_count == runs + 2  # and one backward for each layer
     assert sum(saved) == widths
+
+
+def test_a_graph_follows_unfreezing_and_a_patched_class(device, graphs, monkeypatch):
+    ours, stock = twin_models("llama", device)
+    actor, mlp = compiled(ours), type(ours.model.layers[0].mlp)
+    ours.model.layers.requires_grad_(False)
+    for _ in range(2):  # Dynamo takes its short cuts from the second call on
+        scores(actor, *ragged_batch(device))
+    ours.model.layers.requires_grad_(True)
+    assert_matches(actor, stock)
+    monkeypatch.setattr(mlp, "forward", lambda self, x: self.down_proj(self.gate_proj(x) + self.up_proj(x)))
+    assert_matches(actor, stock)
+    assert graphs() == 3
 
 
 def test_hooks_run_as_they_do_uncompiled(device, graphs):

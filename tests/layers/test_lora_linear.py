@@ -1,10 +1,12 @@
 """The lean LoRA forward, against peft's own."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from openrlhf_actor import Actor
 
@@ -72,4 +74,12 @@ def test_every_kind_of_adapter_computes_what_peft_does(settings, change):
     actor = Actor(ours, packing_samples=True)
     for model in (ours, stock) if change else ():
         change(model)
+    assert_matches(actor, stock)
+
+
+def test_a_selective_checkpoint_may_keep_the_base_product():
+    ours, stock = (with_adapter(model) for model in twin_models())
+    actor = Actor(ours, packing_samples=True).train()
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    actor.gradient_checkpointing_enable({"context_fn": contexts})
     assert_matches(actor, stock)
