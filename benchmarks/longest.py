@@ -61,10 +61,10 @@ def offloaded(model: nn.Module, tokens: int) -> dict[str, Any]:
 
 
 def cost_of_offload(model: nn.Module) -> dict[str, Any]:
-    """The two run the same graph, so one step compiles it and pins the host's memory."""
+    """One step of each is timed, after one that compiles and pins the host's memory."""
     plain, offloading = (step(ours(model, lora=True, offload=offload), TIMED) for offload in (False, True))
-    gib = extra_gib(offloading)
-    return {"tokens": TIMED, "gib": gib, "ms": milliseconds_once(offloading), "plain_ms": milliseconds_once(plain)}
+    row = {"tokens": TIMED, "gib": extra_gib(offloading), "ms": milliseconds_once(offloading)}
+    return row | {"plain_gib": extra_gib(plain), "plain_ms": milliseconds_once(plain)}
 
 
 def main() -> None:
