@@ -91,7 +91,7 @@ def check_replay(family, mode, device="cpu", checkpointing=None, average=lambda 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_with_checkpointing_and_sharing(family, device):
-    check_replay(family, MODES["padded" if "3_5" in family else "shared"], device, checkpointing={})
+    check_replay(family, MODES["shared"], device, checkpointing={})
 
 
 @pytest.mark.parametrize(("mode", "checkpointing"), [("padded", {"use_reentrant": True}), ("packed", None)])
