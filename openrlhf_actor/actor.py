@@ -222,6 +222,7 @@ class Actor(Facade):
         tokenizer: Any = None,
         generator: torch.Generator | None = None,
         return_support: bool = False,
+        return_routed_experts: bool = False,
         progress: bool = False,
     ) -> Rollout:
         """Continues each prompt of `input_ids` (B, P) `n` times, as if it were alone; its responses are adjacent.
@@ -247,6 +248,7 @@ class Actor(Facade):
             tokenizer: decodes that text.
             generator: the source of random numbers, on any device. By default PyTorch's own.
             return_support: with `top_k`, record the ids that each token was drawn from in `support_ids`.
+            return_routed_experts: record each token's experts in `routed_experts`, for `forward` to replay.
             progress: show a progress bar.
         """
         request = Request(
@@ -265,6 +267,7 @@ class Actor(Facade):
             tokenizer=tokenizer,
             generator=generator,
             return_support=return_support,
+            return_routed_experts=return_routed_experts,
             progress=progress,
             policy_temperature=self.temperature,
         )

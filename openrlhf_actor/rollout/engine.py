@@ -1,7 +1,7 @@
 """The engine: prefill, decode and sample, as plain steps on this package's attention."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from . import compiled
 from .graphs import CannotCapture, Graphs
 from .kv_cache import Decoding, KVCache, Prefilling
 from .logits import last_logits
+from .routes import Routes
 from .sampling import Draws
 from .stopping import Stops
 
@@ -69,6 +70,7 @@ class Engine:
     compiled_layers: Switches = field(default_factory=list)
     must_compile: bool = False
     is_merged: bool = False
+    routes: Routes | None = None
 
     def attending(self) -> AbstractContextManager[None]:
         """A block in which the model has this package's attention, whichever it is trained with."""
@@ -86,7 +88,8 @@ class Engine:
             layout: Any = pack(batch, share=None)
             metadata = Prefilling(layout, self.device, self.implementation, cache, int(bounds[0]))
             arrays = layout.input_ids, layout.position_ids, layout.packed_index[batch.bounds[1:] - 1]
-            logits.append(self._forward(metadata, *(upload(array, self.device) for array in arrays)))
+            with nullcontext() if self.routes is None else self.routes.prefilling(layout.packed_index):
+                logits.append(self._forward(metadata, *(upload(array, self.device) for array in arrays)))
         return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def decode(self, tokens: Tensor, cache: KVCache, spans: Tensor) -> Tensor:
@@ -116,13 +119,16 @@ class Engine:
         cells, spans, index = (upload(array, self.device) for array in (wave * limit, cache.spans, prompt_of_row))
         with closing(cache), closing(Graphs(self.device)) as graphs:
             tokens = draws.sample(self.prefill(prompts, cache, most_tokens)[index], cells)
+            if self.routes is not None:
+                self.routes.place_prompts(wave, cache.prompt_starts, prompt_of_row)
             self._respond(_Rows(wave, tokens, spans, cells), cache, graphs, draws, stops)
 
     def _respond(self, rows: _Rows, cache: KVCache, graphs: Graphs, draws: Draws, stops: Stops) -> None:
         """Decodes from each row's first token until all have ended."""
 
         def step(rows: _Rows) -> None:
-            logits = self.decode(rows.tokens, cache, rows.spans)
+            with nullcontext() if self.routes is None else self.routes.decoding(rows.cells):
+                logits = self.decode(rows.tokens, cache, rows.spans)
             rows.tokens.copy_(draws.sample(logits, rows.cells.add_(1)))
 
         reader, column, limit, replay = _Reader(draws.tokens, rows.numbers, stops), 1, draws.tokens.shape[1], None

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from .. import logs
 from ..distributed.errors import together
+from ..layers.routers import Routers
 from ..prepare import Preparation, compute_device
 from ..probe import Capabilities
 from . import hf_generate
@@ -18,6 +19,7 @@ from .engine import Findings
 from .lockstep import stepping
 from .request import Request, left_padded
 from .result import Rollout, assemble
+from .routes import Routes
 from .sampling import Draws
 from .serving import Call, Settings, serve
 from .stopping import Stops
@@ -51,17 +53,24 @@ class Sampler:
                 check_can_generate(capabilities)
                 check_results_fit(request, len(prompts.lengths) * n, device)
                 draws = Draws(request, len(prompts.lengths) * n, device)
+                routes = None
+                if request.return_routed_experts:
+                    routers, (rows, limit) = Routers.of(capabilities.model, "return_routed_experts"), draws.tokens.shape
+                    routes = Routes(routers, rows, prompts.shape[1], limit, device)
                 bar = tqdm(desc="Sampling", total=draws.tokens.numel(), unit="token", disable=not request.progress)
                 last_tokens = np.repeat(prompts.tokens[prompts.bounds[1:] - 1], n)
                 stops = Stops(request, eos, last_tokens, stack.enter_context(bar))
 
-            call = Call(model, capabilities, sharding, device, request, prompts, draws, stops)
+            call = Call(model, capabilities, sharding, device, request, prompts, draws, stops, routes)
             if reason := serve(call, settings, self.findings):
                 logs.report(f"Sampling: transformers' loop. Not this package's faster engine: {reason}.")
                 self._loop(call)
             with together(sharding.group, "generate", device):
                 ids, mask = left_padded(prompts, n, input_ids.device)
-                return assemble(ids, mask, draws, stops.lengths, pad, trim=not request.pad_to_max)
+                rollout = assemble(ids, mask, draws, stops.lengths, pad, trim=not request.pad_to_max)
+                if routes is not None:
+                    rollout.routed_experts = routes.result(rollout.attention_mask, stops.lengths)
+                return rollout
 
     def _loop(self, call: Call) -> None:
         capabilities, n = call.capabilities, int(call.request.n)
@@ -73,8 +82,10 @@ class Sampler:
             waves = [np.flatnonzero(groups == group) for group in np.unique(groups)]
             while waves:
                 rows = waves.pop()
+                longest = int(call.prompts.lengths[rows // n].max())
+                run = step if call.routes is None else call.routes.around(step, rows, longest)
                 try:
-                    hf_generate.respond(capabilities, step, ids[rows], mask[rows], rows, call.draws, call.stops)
+                    hf_generate.respond(capabilities, run, ids[rows], mask[rows], rows, call.draws, call.stops)
                 except torch.OutOfMemoryError:
                     # Only transformers knows the size of this cache. Other ranks would be left inside a forward.
                     if len(rows) == 1 or call.sharding.device is not None:

@@ -34,6 +34,7 @@ class Request:
     tokenizer: Any
     generator: torch.Generator | None
     return_support: bool
+    return_routed_experts: bool
     progress: bool
     policy_temperature: float  # the Actor's own
 
@@ -53,7 +54,7 @@ class Request:
     def check(self, capabilities: Capabilities) -> None:
         check_count("max_new_tokens", self.max_new_tokens, 1)
         check_count("n", self.n, 1)
-        for name in "do_sample", "pad_to_max", "return_support", "progress":
+        for name in "do_sample", "pad_to_max", "return_support", "return_routed_experts", "progress":
             check_flag(name, getattr(self, name))
         if self.temperature == 0:
             raise ValueError("temperature=0 is not a distribution; for greedy decoding pass do_sample=False instead.")

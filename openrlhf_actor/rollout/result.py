@@ -24,12 +24,15 @@ class Rollout(_Batch):
         log_probs: fp32 (B, A), under the distribution that was sampled; when greedy, under the Actor's policy.
             0 outside `action_mask`.
         support_ids: int64 (B, A, top_k) with `return_support`: the ids that each token was drawn from; -1 pads.
+        routed_experts: int32 (B, P + A, L, K) with `return_routed_experts`: each token's experts, as `forward` takes
+            them. -1 at padding, and at each row's last token, which the model never read.
 
-    These two are no members of the tuple, and are None in one that is built from three tensors.
+    These are no members of the tuple, and are None in one that is built from three tensors.
     """
 
     log_probs: Tensor | None = None
     support_ids: Tensor | None = None
+    routed_experts: Tensor | None = None
 
     @property
     def position_ids(self) -> Tensor:

@@ -24,6 +24,7 @@ from .cache_check import check_engine
 from .engine import Engine, Findings
 from .merged import Merge
 from .request import Request
+from .routes import Routes
 from .sampling import Draws
 from .stopping import Stops
 
@@ -51,6 +52,7 @@ class Call(NamedTuple):
     prompts: Batch
     draws: Draws
     stops: Stops
+    routes: Routes | None
 
 
 def serve(call: Call, settings: Settings, findings: Findings) -> str | None:
@@ -140,7 +142,7 @@ def _run(call: Call, engine: Engine, costs: waves.Costs, budget: int, compiles: 
                 if merges
                 else "Decoding: through the LoRA and 4-bit layers. Not on merged copies: memory is short."
             )
-        engine.is_merged = merges
+        engine.is_merged, engine.routes = merges, call.routes
         _choose_layers(call, engine, layers, compiles)
         stack.enter_context(engine.attending())
         call.capabilities.rope.start_call(int(lengths.min()), int(lengths.max()))
@@ -161,6 +163,7 @@ def _choose_layers(call: Call, engine: Engine, layers: list[nn.Module], compiles
     if not engine.must_compile:
         reason = reason or engine.findings.cannot_compile
     reason = reason or compiled.why_cannot_compile(layers)
+    reason = reason or (None if call.routes is None else "hooks record their routes")
     if compiles and reason:
         warnings.warn(f"compile_layers=True, but generate runs the layers uncompiled: {reason}.", stacklevel=6)
     logs.report(f"Decoding: plain layers. Not compiled: {reason}." if reason else "Decoding: compiled layers.")

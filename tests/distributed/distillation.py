@@ -7,6 +7,8 @@ from openrlhf_actor import Actor
 
 from ..loading.helpers import stock
 from ..oracle import scores, weighted_sum
+from ..rollout.oracle import ragged_prompts
+from ..rollout.test_routes import OPTIONS, wrong_share
 from ..scoring.test_head_results import TEMPERATURES, batch_with_actions, both, joined
 from ..scoring.test_routes import random_routes, stock_with_routes
 from .engines import ds_config, optimizer, wrap
@@ -42,3 +44,4 @@ def check_distillation(engine, folder):
         steps.step()
         steps.zero_grad()
     assert update_error(before, dict(actor.inference_weights(torch.float32)), parameters(oracle)) < 1e-4
+    assert wrong_share(actor.generate(*ragged_prompts(), **OPTIONS), oracle) == 0
