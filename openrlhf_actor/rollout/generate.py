@@ -1,6 +1,7 @@
 """From prompts to a rollout: by the engine where it can serve the model, and otherwise by transformers' loop."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,7 +40,7 @@ class Sampler:
     def generate(
         self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request, settings: Settings
     ) -> Rollout:
-        with torch.no_grad(), self.preparation.calling(model) as sharding, ExitStack() as stack:
+        with _leaving_no_trace(), self.preparation.calling(model) as sharding, ExitStack() as stack:
             device = compute_device(model, sharding, input_ids)
             capabilities = self.preparation.capabilities(model, sharding, device, settings.packing)
             precision = next(model.parameters()).dtype, torch.is_autocast_enabled(device.type)
@@ -92,3 +93,18 @@ class Sampler:
                         raise
                     waves += np.array_split(rows, 2)
                     call.stops.restart(rows)
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """A block without gradients, whatever modes the caller is in.
+
+    In inference mode ZeRO-3 and FSDP would be left with buffers that training cannot use. Autocast keeps its casts of
+    the weights until its outermost block ends: they may be older than an optimizer step, or be of this call's copies.
+    """
+    torch.clear_autocast_cache()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()

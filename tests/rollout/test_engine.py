@@ -96,6 +96,26 @@ def test_each_call_uses_the_current_weights_and_leaves_them_alone(family, tmp_pa
     check(first)
 
 
+@pytest.mark.parametrize("path", ["engine", "loop"])
+def test_a_step_inside_one_autocast_block_is_seen(path, device):
+    actor, prompts = on_path(Actor(tiny_model().to(device)), path), ragged_prompts(device)
+    with torch.autocast(device, torch.bfloat16):
+        actor(**seeded(actor, prompts, max_new_tokens=2)._asdict()).sum().backward()
+        torch.optim.SGD(actor.parameters(), lr=0.05).step()
+        got = seeded(actor, prompts, max_new_tokens=9)
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(got, seeded(actor, prompts, max_new_tokens=9))
+
+
+def test_inference_mode(device):
+    with torch.inference_mode():
+        model, oracle = twin_models("qwen2", device)
+        actor = stir_adapter(Actor(model, lora_rank=4))
+        with served_by("engine"):
+            rollout = assert_greedy(actor, with_same_adapter(oracle, actor), limit=3)
+    assert not any(tensor.is_inference() for tensor in (*rollout, rollout.log_probs))  # so a loss can save them
+
+
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"lora_bias": True}, {"use_rslora": True}], ids=str)
 def test_other_kinds_of_lora(settings, device):
     config = LoraConfig(

@@ -82,6 +82,29 @@ def check_gathered_in_bf16(engine, folder):
     assert gap < 0.2 * (in_fp32 - rollout.log_probs).abs().mean()
 
 
+def check_between_the_parts_of_a_step(engine, folder):
+    """Sampling in inference mode, before and after each forward and backward, does not change what is learnt."""
+    base, _ = shared_checkpoint(folder, Recipe())
+    ids, results = torch.arange(3, 15)[None] + dist.get_rank(), []
+
+    @torch.inference_mode()
+    def sample(actor, wanted):
+        if wanted:
+            actor.generate(*ragged_prompts(), max_new_tokens=2)
+
+    for samples in False, True:
+        actor = Actor(base, bf16=False, ds_config=ds_config(engine)).train()
+        take_step = wrap(actor, engine, "cpu")
+        for finish in take_step, getattr(actor.model, "backward", torch.Tensor.backward), take_step:
+            sample(actor, samples)
+            loss = actor(ids, return_logprobs=True).sum()
+            sample(actor, samples)
+            finish(loss)
+        with torch.no_grad():
+            results.append(actor(ids, return_logprobs=True))
+    torch.testing.assert_close(*results)
+
+
 def check_one_rank_alone(engine, folder):
     base, _ = shared_checkpoint(folder, Recipe())
     actor = Actor(base, bf16=False)
@@ -176,14 +199,15 @@ CASES = {
     "ppo resumes, critic": check_ppo_resumes_with_a_critic,
     **value_models.CASES,
 }
+SLOW = {f"{e}, within a step": partial(check_between_the_parts_of_a_step, e) for e in ("tight zero3", "fsdp1", "fsdp2")}
 
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    return run_in_folders(selected(CASES, request), 2, tmp_path_factory, **ON_THE_CPU)
+    return run_in_folders(selected(CASES | SLOW, request), 2, tmp_path_factory, **ON_THE_CPU)
 
 
 @pytest.mark.xdist_group("rollout")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]
