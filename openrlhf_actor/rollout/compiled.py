@@ -19,6 +19,9 @@ _LEAST_TOKENS = 16
 _DYNAMO = {
     "recompile_limit": 128,  # for all models of the process together
     "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
+    "use_recursive_dict_tags_for_guards": False,  # with these two, nor that a weight was cast
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "optimize_ddp": False,  # which would cut the graph between DDP's buckets
 }
 _INDUCTOR = {
     "emulate_precision_casts": True,  # round where `forward` rounds

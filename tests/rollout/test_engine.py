@@ -250,6 +250,18 @@ def test_all_layers_rows_and_lengths_share_one_compiled_graph(family):
     assert counter.frame_count == (1 if family == "qwen2" else 2)  # a window is another kind of layer
 
 
+def test_a_compiled_layer_notices_a_cast_of_its_weights():
+    torch.compiler.reset()
+    actor, counter = compiling(Actor(tiny_model()), True), CompileCounterWithBackend("eager")
+    with mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, *args, **__: counter(*args)):
+        for dtype in torch.float32, torch.bfloat16:
+            for layer in actor.model.model.layers:
+                layer.mlp.to(dtype)
+            with torch.autocast("cpu", torch.bfloat16):  # so the layers' inputs keep their type
+                actor.generate(*ragged_prompts(), max_new_tokens=3, eos_token_id=[])
+    assert counter.frame_count == 2
+
+
 def test_layers_that_do_not_compile():
     model, oracle = twin_models()
     for layer in model.model.layers:

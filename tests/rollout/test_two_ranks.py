@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -10,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import AutoTokenizer
 
 from openrlhf_actor import Actor, Critic
@@ -103,6 +105,24 @@ def check_between_the_parts_of_a_step(engine, folder):
         with torch.no_grad():
             results.append(actor(ids, return_logprobs=True))
     torch.testing.assert_close(*results)
+
+
+def check_compiled(engine, folder):
+    """One graph serves all layers, under FSDP or inside the forward of a module that DDP wraps."""
+    base, _ = shared_checkpoint(folder, Recipe())
+    actor, counter = Actor(base, bf16=False), CompileCounterWithBackend("eager")
+    wrap(actor, engine, "cpu")
+    actor.compile_layers, inside = True, nullcontext()
+    if engine == "ddp":
+        actor.model.bucket_bytes_cap, inside = 1 << 10, actor.model._inside_ddp_forward()
+    torch.compiler.reset()
+    with (
+        inside,
+        mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1 << 10),
+        mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, *args, **__: counter(*args)),
+    ):
+        assert_greedy(actor, stock(base), limit=3)
+    assert counter.frame_count == 1
 
 
 def check_one_rank_alone(engine, folder):
@@ -200,6 +220,7 @@ CASES = {
     **value_models.CASES,
 }
 SLOW = {f"{e}, within a step": partial(check_between_the_parts_of_a_step, e) for e in ("tight zero3", "fsdp1", "fsdp2")}
+SLOW["ddp, compiled"] = partial(check_compiled, "ddp")
 
 
 @pytest.fixture(scope="module")
