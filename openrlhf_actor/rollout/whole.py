@@ -71,6 +71,8 @@ def _with_whole_weights(model: nn.Module, sharding: Sharding) -> Switches:
             kept = [(key, hook) for key, hook in hooks if not str(getattr(hook, "__module__", "")).startswith(_ENGINES)]
             switches.append((module, name, OrderedDict(kept)))
         switches.append((module, "_backward_hooks", OrderedDict()))
+        if vars(module).get("_fsdp_use_orig_params") is False:  # torch.compile would refuse it for its flat weights
+            switches.append((module, "_fsdp_use_orig_params", True))
     return switches
 
 

@@ -220,7 +220,7 @@ CASES = {
     **value_models.CASES,
 }
 SLOW = {f"{e}, within a step": partial(check_between_the_parts_of_a_step, e) for e in ("tight zero3", "fsdp1", "fsdp2")}
-SLOW["ddp, compiled"] = partial(check_compiled, "ddp")
+SLOW |= {f"{engine}, compiled": partial(check_compiled, engine) for engine in ("ddp", "fsdp1 flat")}
 
 
 @pytest.fixture(scope="module")
