@@ -126,6 +126,7 @@ def _rounded_at_random(exact: Tensor, dtype: torch.dtype, noise: Tensor) -> Tens
     A young adapter moves a weight by less than half a step of bf16. Rounding to nearest would give the base model back.
     """
     if dropped := _DROPPED_BITS.get(dtype):
+        exact.nan_to_num_(torch.nan, torch.inf, -torch.inf)  # a GPU's own NaN has all bits set, and would carry into 0
         noise = noise[: exact.numel()].view_as(exact)
         exact.view(torch.int32).add_(noise if dropped == 16 else noise >> 16 - dropped).bitwise_and_(-1 << dropped)
     return exact.to(dtype)

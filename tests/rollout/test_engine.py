@@ -142,6 +142,14 @@ def test_a_merge_keeps_an_update_that_rounding_to_nearest_would_lose(dtype, step
         assert steps.mean().item() == pytest.approx(share, rel=0.05)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_merge_keeps_what_is_not_finite(dtype, device):
+    bits = torch.tensor([0x7FFFFFFF, -1, 0x7FC00000, 0x7F800000, -0x800000], dtype=torch.int32, device=device)
+    want, noise = bits.view(torch.float32).to(dtype), torch.full_like(bits, 0xFFFF)
+    got = merged._rounded_at_random(bits.view(torch.float32), dtype, noise)
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
 @pytest.mark.parametrize("fits", [True, False])
 def test_4_bit_weights_are_unpacked_for_the_call_only_if_that_fits(fits, tmp_path, device, monkeypatch):
     pytest.importorskip("bitsandbytes")
