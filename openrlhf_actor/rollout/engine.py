@@ -163,7 +163,12 @@ class Engine:
 
     @property
     def _uses_graphs(self) -> bool:
-        return self.device.type == "cuda" and self.findings.captures.get(self._form, True)
+        if self.device.type != "cuda":
+            return False
+        if (allocator := torch.cuda.get_allocator_backend()) != "native":
+            logs.report(f"Decoding: kernel by kernel. Not a CUDA graph: the {allocator} allocator has no memory pools.")
+            return False
+        return self.findings.captures.get(self._form, True)
 
     @property
     def _steps_between_looks(self) -> int:

@@ -66,6 +66,27 @@ def test_a_model_that_waits_for_the_gpu_runs_without_graphs():
     assert GRAPHS in log
 
 
+def test_an_allocator_without_pools_runs_without_graphs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    monkeypatch.setattr(torch.cuda, "MemPool", None)
+    model, stock = twin_models(device="cuda")
+    with served_by("engine") as log:
+        assert_log_probs(Actor(model).generate(*ragged_prompts("cuda"), max_new_tokens=12, eos_token_id=[]), stock)
+    assert any("cudaMallocAsync allocator" in line for line in log)
+
+
+def test_graphs_with_expandable_segments():
+    model, stock = twin_models(device="cuda")
+    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    try:
+        with served_by("engine") as log:
+            rollout = Actor(model).generate(*ragged_prompts("cuda"), max_new_tokens=12, eos_token_id=[])
+    finally:
+        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+    assert GRAPHS in log
+    assert_log_probs(rollout, stock)
+
+
 def test_the_host_waits_no_more_often_for_more_tokens():
     actor, prompts, waits = Actor(tiny_model().cuda().bfloat16()), ragged_prompts("cuda"), []
     for new in 16, 16, 200:
