@@ -68,7 +68,7 @@ def _run(layer: Any, *args: Any, **kwargs: Any) -> Any:
     for tensor in tensors:
         if tensor.shape[1] == tensors[0].shape[1]:  # the hidden states are (1, rows, width)
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
-    return _compiled()(own_forward(layer.__class__), layer, args, kwargs)
+    return _compiled()(own_forward(layer.__class__.forward), layer, args, kwargs)
 
 
 @cache
