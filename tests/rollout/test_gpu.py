@@ -77,12 +77,12 @@ def test_an_allocator_without_pools_runs_without_graphs(monkeypatch):
 
 def test_graphs_with_expandable_segments():
     model, stock = twin_models(device="cuda")
-    torch.cuda.memory._set_allocator_settings("expandable_segments:True")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     try:
         with served_by("engine") as log:
             rollout = Actor(model).generate(*ragged_prompts("cuda"), max_new_tokens=12, eos_token_id=[])
     finally:
-        torch.cuda.memory._set_allocator_settings("expandable_segments:False")
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     assert GRAPHS in log
     assert_log_probs(rollout, stock)
 
