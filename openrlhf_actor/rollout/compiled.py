@@ -51,7 +51,7 @@ def why_cannot_compile(layers: list[nn.Module]) -> str | None:
 
 def switches(layers: list[nn.Module]) -> Switches:
     """What makes `layers` run one compiled function, for any number of rows and any size of cache."""
-    found: Switches = [(layer, "forward", partial(_run, layer)) for layer in layers]
+    found: Switches = [(layer, "forward", partial(_run, layer, _code(layer))) for layer in layers]
     for module in (module for layer in layers for module in all_modules(layer) if module._forward_hooks):
         # transformers' hooks that record outputs do not compile, and a decode step asks for none.
         kept = [(key, hook) for key, hook in module._forward_hooks.items() if not _records_outputs(hook)]
@@ -63,18 +63,23 @@ def _records_outputs(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-def _run(layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _code(layer: nn.Module) -> int:
+    """Stands for the `forward` of each class in the layer, whose replacement Dynamo would not notice. Never -1."""
+    return hash(tuple(type(module).forward for module in all_modules(layer)))
+
+
+def _run(layer: Any, code: int, *args: Any, **kwargs: Any) -> Any:
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor) and value.ndim > 1]
     for tensor in tensors:
         if tensor.shape[1] == tensors[0].shape[1]:  # the hidden states are (1, rows, width)
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
-    return _compiled()(own_forward(layer.__class__.forward), layer, args, kwargs)
+    return _compiled()(own_forward(layer.__class__.forward), layer, code, args, kwargs)
 
 
 @cache
 def _compiled() -> Any:
-    def decode_layer(forward: Any, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-        return forward(layer, *args, **kwargs)
+    def decode_layer(forward: Any, layer: nn.Module, code: int, args: Any, kwargs: Any) -> Any:
+        return None if code == -1 else forward(layer, *args, **kwargs)  # a number that was looked at is guarded
 
     function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=dict(_INDUCTOR))
     return torch._dynamo.config.patch(_DYNAMO)(function)

@@ -270,6 +270,16 @@ def test_a_compiled_layer_notices_a_cast_of_its_weights():
     assert counter.frame_count == 2
 
 
+def test_a_compiled_layer_notices_a_new_forward_of_a_class(monkeypatch):
+    model, oracle = twin_models()
+    actor = compiling(Actor(model), True)
+    torch.compiler.reset()
+    with mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, graph, *args, **__: graph.forward):
+        assert_greedy(actor, oracle, limit=3)
+        monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda _, hidden: -hidden)
+        assert_log_probs(assert_greedy(actor, oracle, limit=3), oracle)
+
+
 def test_layers_that_do_not_compile():
     model, oracle = twin_models()
     for layer in model.model.layers:
