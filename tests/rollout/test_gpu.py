@@ -75,18 +75,6 @@ def test_an_allocator_without_pools_runs_without_graphs(monkeypatch):
     assert any("cudaMallocAsync allocator" in line for line in log)
 
 
-def test_graphs_with_expandable_segments():
-    model, stock = twin_models(device="cuda")
-    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    try:
-        with served_by("engine") as log:
-            rollout = Actor(model).generate(*ragged_prompts("cuda"), max_new_tokens=12, eos_token_id=[])
-    finally:
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-    assert GRAPHS in log
-    assert_log_probs(rollout, stock)
-
-
 def test_the_host_waits_no_more_often_for_more_tokens():
     actor, prompts, waits = Actor(tiny_model().cuda().bfloat16()), ragged_prompts("cuda"), []
     for new in 16, 16, 200:
@@ -139,3 +127,16 @@ def test_a_capture_finds_memory_that_training_has_left_in_the_allocators_cache()
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert GRAPHS in log
     assert_near_forward(actor, rollout)
+
+
+def test_graphs_with_expandable_segments():
+    model, stock = twin_models(device="cuda")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        with served_by("engine") as log:
+            rollout = Actor(model).generate(*ragged_prompts("cuda"), max_new_tokens=12, eos_token_id=[])
+    finally:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        torch.cuda.empty_cache()
+    assert GRAPHS in log
+    assert_log_probs(rollout, stock)

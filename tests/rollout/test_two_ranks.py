@@ -22,6 +22,7 @@ from ..distributed.training import Recipe, shared_checkpoint
 from ..loading.helpers import stock
 from ..oracle import one_at_a_time
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..tiny import twin_models
 from ..value_models import two_ranks as value_models
 from .chat import save_chat_model
 from .oracle import assert_follows, assert_greedy, assert_log_probs, greedy, ragged_prompts, served_by
@@ -109,8 +110,8 @@ def check_between_the_parts_of_a_step(engine, folder):
 
 def check_compiled(engine, folder):
     """One graph serves all layers, under FSDP or inside the forward of a module that DDP wraps."""
-    base, _ = shared_checkpoint(folder, Recipe())
-    actor, counter = Actor(base, bf16=False), CompileCounterWithBackend("eager")
+    model, oracle = twin_models()
+    actor, counter = Actor(model), CompileCounterWithBackend("eager")
     wrap(actor, engine, "cpu")
     actor.compile_layers, inside = True, nullcontext()
     if engine == "ddp":
@@ -121,8 +122,8 @@ def check_compiled(engine, folder):
         mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1 << 10),
         mock.patch("torch._TorchCompileInductorWrapper.__call__", lambda _, *args, **__: counter(*args)),
     ):
-        assert_greedy(actor, stock(base), limit=3)
-    assert counter.frame_count == 1
+        assert_greedy(actor, oracle, limit=3)
+    assert counter.frame_count == 1, counter.frame_count
 
 
 def check_one_rank_alone(engine, folder):
