@@ -22,14 +22,17 @@ _KINDS = {  # of GPU kernel, by name; the first match counts
 }
 
 
-def milliseconds(cases: Mapping[Key, Callable[[], object]], rounds: int, calls: int) -> dict[Key, float]:
+def milliseconds(
+    cases: Mapping[Key, Callable[[], object]], rounds: int, calls: int, settle: bool = True
+) -> dict[Key, float]:
     """Each case's median over shuffled rounds, so that heat and clock drift fall on all alike. Warm them up first."""
     times: dict[Key, list[float]] = {key: [] for key in cases}
     order, shuffler = list(cases), random.Random(0)
     for _ in range(rounds):
         shuffler.shuffle(order)
         for key in order:
-            cases[key]()  # lets the allocator settle after the previous case
+            if settle:  # the allocator, after the previous case; that is nothing beside a call of seconds
+                cases[key]()
             times[key].append(milliseconds_once(cases[key], calls))
     return {key: round(statistics.median(values), 3) for key, values in times.items()}
 

@@ -77,9 +77,8 @@ def measure(label: str, rounds: int) -> list[dict[str, Any]]:
             print(label, load, *key, f"warmed up in {time.perf_counter() - start:.1f} s", flush=True)
         memory = {key: extra_gib(case) for key, case in cases.items()}
         # A small step is bound by the host, and so noisy; a long one is steady.
-        times = milliseconds(
-            cases, min(rounds, 2 if setting.lora else 3 if load == "long" else rounds), 1 + (load == "small")
-        )
+        effort = min(rounds, 3) if setting.lora or load == "long" else rounds
+        times = milliseconds(cases, effort, calls=2 if load == "small" else 1, settle=not setting.lora)
         for (name, kind), case in cases.items():
             row = {"model": label, "workload": load, "actor": name, "case": kind}
             row |= {"ms": times[name, kind], "gib": memory[name, kind]}

@@ -12,6 +12,7 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from openrlhf_actor import Actor
+from openrlhf_actor.layers import compilable
 from openrlhf_actor.layers import compile as choice
 
 from .compiling import counting_graphs, tiles_of, without_code_generation
@@ -38,7 +39,7 @@ def examine(model_type):
         return None
     torch.compiler.reset()
     with logged() as log, counting_graphs() as graphs, without_code_generation("cpu"):
-        with mock.patch.object(torch.cuda, "is_available", lambda: True):
+        with mock.patch.object(torch.cuda, "is_available", lambda: True), mock.patch.object(compilable, "NARROWEST", 0):
             actor = packing_actor(model)
         with mock.patch.object(choice, "_pays", lambda hidden: True):
             compiled = compare(actor, *expected)

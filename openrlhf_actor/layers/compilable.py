@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..hf.structure import decoder_layers, expert_blocks, model_name
+from ..hf.structure import decoder_layers, expert_blocks, model_name, text_config
 from ..hf.unwrap import base_model
 from .attention import PackingForward
 from .compile import COMPILER, LayerCompiler
 from .layer_forward import LayerForward
 from .memory import note_widths
 from .on_module import add_forward, has_forward
+
+NARROWEST = 512  # hidden size; below it are toy models, whose runs would not repay the compilation
 
 
 def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
@@ -22,6 +24,8 @@ def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
         vars(module).pop(COMPILER, None)
     if wanted is None and not (packing and torch.cuda.is_available()):
         return "that needs packing_samples=True and a GPU, or compile_layers=True"
+    if wanted is None and getattr(text_config(model), "hidden_size", 0) < NARROWEST:
+        return f"that pays only on a GPU, from a hidden size of {NARROWEST}"
     if wanted is not None and not wanted:
         return "compile_layers=False"
     layers = decoder_layers(model)

@@ -20,7 +20,6 @@ from .on_module import OnModule, forwards
 from .switches import REFERENCE, all_modules, refuse_foreign_recomputation
 
 COMPILER = "_openrlhf_actor_compiler"  # on each module that may run compiled
-_NARROWEST = 512  # hidden size; below it are toy models, whose runs would not repay the compilation
 _MOST_IN_A_ROW = 4  # layers that each need a graph of their own
 _PACKAGES = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.", "torch.distributed.fsdp._fully_shard")
 
@@ -87,7 +86,7 @@ class LayerCompiler:
 
     def _why_not(self, module: nn.Module, hidden: Tensor, values: Any) -> str | None:
         if not self.required and not _pays(hidden):
-            return f"that pays only on a GPU, from a hidden size of {_NARROWEST}"
+            return "that pays only on a GPU"
         if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             return "torch.compile is disabled"
         if torch.is_inference_mode_enabled():
@@ -111,7 +110,7 @@ class LayerCompiler:
 
 
 def _pays(hidden: Tensor) -> bool:
-    return hidden.is_cuda and hidden.shape[2] >= _NARROWEST
+    return hidden.is_cuda
 
 
 @cache

@@ -47,7 +47,7 @@ class LayerForward(CheckpointingForward):
             output = compiler and compiler.run(layer, checkpointed, offloaded, args, kwargs)
             return self._uncompiled(layer, checkpointed, args, kwargs) if output is None else output
 
-    _dispatch_untraced = torch.compiler.disable(_dispatch)
+    _dispatch_untraced = torch.compiler.disable(_dispatch, reason="the Actor compiles or offloads this layer itself")
 
     def _uncompiled(self, layer: Any, checkpointed: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kind = type(layer)

@@ -10,8 +10,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from openrlhf_actor import Actor, Critic
+from openrlhf_actor.layers import compilable, memory
 from openrlhf_actor.layers import compile as choice
-from openrlhf_actor.layers import memory
 from openrlhf_actor.ops.attention import backends
 
 from ..compiling import counting_graphs, varied_batches, without_code_generation
@@ -222,7 +222,7 @@ def test_a_layer_that_cannot_compile_raises_or_by_default_runs_as_it_is(device, 
     ours.model.layers[0].mlp.act_fn = Untraceable()
     with pytest.raises(RuntimeError, match=r"compile_layers=True, but LlamaDecoderLayer does not compile.*False"):
         scores(compiled(ours), *ragged_batch(device))
-    with mock.patch.object(torch.cuda, "is_available", lambda: True):
+    with mock.patch.object(torch.cuda, "is_available", lambda: True), mock.patch.object(compilable, "NARROWEST", 0):
         actor = compiled(ours, compile_layers=None)
     with mock.patch.multiple(choice, _pays=lambda _: True, _PACKAGES=""), logged() as log:
         assert_matches(actor, stock)
