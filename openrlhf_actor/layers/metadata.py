@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..distributed.group import Ring, all_gather
 from ..layout import Segments
+from ..layout.batch import Indices
 from ..layout.upload import upload
 from ..ops.attention import Options, attention, encode_segments
 from ..ops.recurrent import convolution, encode_tree, recurrence
@@ -32,11 +33,17 @@ class AttentionMetadata:
     row_places: Any = None
 
     def __init__(
-        self, segments: Segments, device: torch.device, implementation: str | None = None, ring: Ring | None = None
+        self,
+        segments: Segments,
+        device: torch.device,
+        implementation: str | None = None,
+        ring: Ring | None = None,
+        spans: Indices | None = None,
     ) -> None:
+        """`spans` (count, 2) holds the start and stop of each stretch of tokens that all see each other."""
         self.ranks = 1 if ring is None else ring.size
         self.segments = encode_segments(
-            segments.cu_seqlens_q, segments.cu_seqlens_k, segments.kv_indices, device, self.ranks
+            segments.cu_seqlens_q, segments.cu_seqlens_k, segments.kv_indices, device, self.ranks, spans
         )
         self.implementation = implementation
         self.ring = None if ring is None else ring.name

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import logs
 from . import flash, reference
+from .bidirectional import WithSpans
 from .segments import Options, Varlen
 
 
@@ -80,7 +81,7 @@ def choose(asked: str | None, q: Tensor, varlen: Varlen, options: Options) -> Ba
     is_long = varlen.pairs * heads * head_dim >= _LONG
     backend, message = _choose(asked, _Call(q.device, q.dtype, head_dim, *flags), is_long)
     logs.report(message)
-    return backend
+    return WithSpans(backend) if varlen.spans else backend
 
 
 @cache

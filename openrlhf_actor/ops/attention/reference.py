@@ -3,13 +3,17 @@
 `forward` and `backward` are a backend, as backends.py describes one. They take a block of queries at a time, in fp32.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from .segments import Options, Varlen
+
+# Some queries, the keys that any of them sees, the pairs that are masked, and dropout's factors.
+Block = tuple[slice, slice, Tensor, Tensor | float]
+Blocks = Callable[[Tensor, Varlen, Options, int], Iterator[Block]]
 
 
 def dense_attention(
@@ -30,10 +34,13 @@ def dense_attention(
         return _grouped_matmul(torch.nn.functional.dropout(weights, options.dropout), v.float()).to(q.dtype)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, options: Options, seed: int) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, varlen: Varlen, options: Options, seed: int, blocks: Blocks | None = None
+) -> tuple[Tensor, Tensor]:
+    """With other `blocks` than the causal ones, the results are unset for queries that are in none."""
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
     with torch.autocast(q.device.type, enabled=False):
-        for queries, keys, masked, dropout in _blocks(q, varlen, options, seed):
+        for queries, keys, masked, dropout in (blocks or _blocks)(q, varlen, options, seed):
             scores = _scores(_by_head(q[queries]), _by_head(k[keys]), options).masked_fill_(masked, -torch.inf)
             lse[:, queries] = scores.logsumexp(-1)
             weights = scores.softmax(-1).mul_(dropout)
@@ -51,6 +58,7 @@ def backward(
     varlen: Varlen,
     options: Options,
     seed: int,
+    blocks: Blocks | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     grad_q, grad_k, grad_v = q.new_empty(q.shape), *(t.new_zeros(t.shape, dtype=torch.float32) for t in (k, v))
 
@@ -59,7 +67,7 @@ def backward(
         return (_grouped(by_key, k.shape[1]).mT @ _grouped(by_query, k.shape[1])).transpose(0, 1)
 
     with torch.autocast(q.device.type, enabled=False):
-        for queries, keys, masked, dropout in _blocks(q, varlen, options, seed):
+        for queries, keys, masked, dropout in (blocks or _blocks)(q, varlen, options, seed):
             block_q, block_k, block_grad = _by_head(q[queries]), _by_head(k[keys]), _by_head(grad[queries])
             scores = _scores(block_q, block_k, options)
             weights = (scores - lse[:, queries, None]).exp_().masked_fill_(masked, 0)
@@ -81,10 +89,16 @@ def sum_rows(matrix: Tensor, order: Tensor, offsets: Tensor, out: Tensor) -> Non
     out.copy_(total.index_add_(0, torch.repeat_interleave(offsets.diff()), matrix[order].float()))
 
 
-def _blocks(
-    q: Tensor, varlen: Varlen, options: Options, seed: int
-) -> Iterator[tuple[slice, slice, Tensor, Tensor | float]]:
-    """Yields a block's queries, the keys that any of them sees, the pairs that are masked, and dropout's factors."""
+def dropout_factors(q: Tensor, seen: Tensor, options: Options, generator: torch.Generator | None) -> Tensor | float:
+    """What dropout multiplies a block's weights by, (Hq, Q, K)."""
+    if generator is None:
+        return 1.0
+    kept = q.new_empty(q.shape[1], *seen.shape, dtype=torch.float32)
+    return kept.bernoulli_(1 - options.dropout, generator=generator) / (1 - options.dropout)
+
+
+def _blocks(q: Tensor, varlen: Varlen, options: Options, seed: int) -> Iterator[Block]:
+    """The blocks of causal attention."""
     budget = (1 << 26 if q.is_cuda else 1 << 22) // q.shape[1]
     generator = torch.Generator(q.device).manual_seed(seed) if options.dropout else None
     cu_seqlens_q, cu_seqlens_k = varlen.host_cu_seqlens.reshape(2, -1).tolist()
@@ -97,11 +111,7 @@ def _blocks(
             seen = q.new_ones(stop - start, stop + own - oldest, dtype=torch.bool).tril_(start + own - oldest)
             if options.window is not None:
                 seen.triu_(start + own - oldest - options.window + 1)
-            dropout: Tensor | float = 1.0
-            if generator is not None:
-                kept = q.new_empty(q.shape[1], *seen.shape, dtype=torch.float32)
-                dropout = kept.bernoulli_(1 - options.dropout, generator=generator) / (1 - options.dropout)
-            yield slice(start, stop), slice(oldest, stop + own), ~seen, dropout
+            yield slice(start, stop), slice(oldest, stop + own), ~seen, dropout_factors(q, seen, options, generator)
 
 
 def _by_head(tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A batch's segments travel as two flat tensors, one on the device and one on the 
 integers and on which tensors are None, but not on a tensor's content, so no batch makes it compile again.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_HEADER = 5  # numbers in the host's tensor before its copy of cu_seqlens_q and cu_seqlens_k
+_HEADER = 6  # numbers in the host's tensor before its copy of cu_seqlens_q and cu_seqlens_k, and the spans
 
 
 class Options(NamedTuple):
@@ -36,6 +37,7 @@ class Varlen(NamedTuple):
     max_seqlen_k: int
     pairs: int  # of a query and a key that it sees, without a window
     host_cu_seqlens: NDArray[np.int64]  # cu_seqlens_q, then cu_seqlens_k
+    spans: Sequence[Sequence[int]] = ()  # the start and stop of each stretch of queries that all see each other
 
 
 def encode_segments(
@@ -44,8 +46,12 @@ def encode_segments(
     kv_indices: NDArray[np.int64] | None,
     device: torch.device,
     ranks: int = 1,
+    spans: NDArray[np.int64] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the device's tensor and the host's, without waiting for the device. `ranks` is the ring's size."""
+    """Returns the device's tensor and the host's, without waiting for the device. `ranks` is the ring's size.
+
+    `spans` (count, 2) are stretches of bidirectional attention. Each must lie in one segment; a ring takes none.
+    """
     queries, keys = np.diff(cu_seqlens_q), np.diff(cu_seqlens_k)
     arrays = [cu_seqlens_q, cu_seqlens_k] + ([] if kv_indices is None else [kv_indices])
     on_device = torch.from_numpy(np.concatenate(arrays, dtype=np.int32)).to(device, non_blocking=True)
@@ -56,7 +62,9 @@ def encode_segments(
         starts = torch.searchsorted(tokens, torch.arange(offsets, device=device, dtype=torch.int32), out_int32=True)
         on_device = torch.cat([on_device, order.int(), starts])
     header = [indexed, offsets, queries.max(), keys.max(), (queries * (2 * keys - queries)).sum() // 2]
-    on_host = torch.from_numpy(np.concatenate([header, cu_seqlens_q, cu_seqlens_k], dtype=np.int64))
+    numbers = [np.array([*header, len(cu_seqlens_q)]), cu_seqlens_q, cu_seqlens_k]
+    numbers += [] if spans is None else [spans.ravel()]
+    on_host = torch.from_numpy(np.concatenate(numbers, dtype=np.int64))
     for tensor in on_device, on_host:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return on_device, on_host
@@ -67,9 +75,9 @@ def decode_segments(on_device: Tensor, on_host: Tensor, device: torch.device) ->
     decoded = vars(on_host).setdefault("decoded", {})
     if device not in decoded:
         numbers = on_host.numpy().copy()  # a view would keep its owner alive
-        indexed, offsets, max_seqlen_q, max_seqlen_k, pairs = numbers[:_HEADER].tolist()
-        bounds = (len(numbers) - _HEADER) // 2
+        indexed, offsets, max_seqlen_q, max_seqlen_k, pairs, bounds = numbers[:_HEADER].tolist()
+        cu_seqlens, spans = numbers[_HEADER : _HEADER + 2 * bounds], numbers[_HEADER + 2 * bounds :]
         cu_q, cu_k, indices, order, starts = on_device.to(device).split([bounds, bounds, indexed, indexed, offsets])
         sizes = int(numbers[_HEADER + bounds - 1]), max_seqlen_q, max_seqlen_k, pairs
-        decoded[device] = Varlen(cu_q, cu_k, indices, order, starts, *sizes, numbers[_HEADER:])
+        decoded[device] = Varlen(cu_q, cu_k, indices, order, starts, *sizes, cu_seqlens, spans.reshape(-1, 2).tolist())
     return decoded[device]
