@@ -45,8 +45,10 @@ class Batch:
     def distinguished_by(self, values: Indices) -> "Batch":
         """Returns the batch with `values` (T, ...) mixed into its share keys: tokens that differ there stay apart."""
         keys = self.tokens if self.share_keys is None else self.share_keys
-        table = np.column_stack([keys, values.reshape(len(keys), math.prod(values.shape[1:]))])
-        return replace(self, share_keys=np.unique(table, return_inverse=True, axis=0)[1].reshape(-1))
+        for column in values.reshape(len(keys), math.prod(values.shape[1:])).T:  # sorting whole rows is far slower
+            distinct, codes = np.unique(column, return_inverse=True)
+            keys = np.unique(keys * len(distinct) + codes, return_inverse=True)[1]
+        return replace(self, share_keys=keys)
 
     @property
     def lengths(self) -> Indices:

@@ -25,7 +25,10 @@ from ..layout.upload import upload
 from ..ops.logprobs import Head
 from ..prepare import Preparation, compute_device
 from ..probe import Capabilities
-from . import head_paths, images, mixed_media, placeholders
+from ..vision import inputs as images
+from ..vision import placeholders
+from ..vision.packed import PackedImages, Selection, selecting
+from . import head_paths, mixed_media
 from .outputs import by_scored_token, restore, restore_logits, restore_tokens
 from .readouts import LogProbReadout, TeacherReadout
 from .request import ForwardRequest, Inputs, Teacher
@@ -40,6 +43,7 @@ class _Call(NamedTuple):
     arguments: dict[str, Any]
     metadata: AttentionMetadata | None  # None: the attention is transformers' own
     disguised: Disguised | None
+    selection: Selection | None  # with packed images
     token_inputs: TokenInputs = TokenInputs({}, None, None)
     hooked_groups: Sequence[Any] = ()  # in which some rank has a hook on the model, which may ask for a second call
 
@@ -58,6 +62,7 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
         with (
             attention.packed_masks(call.capabilities.configs, call.metadata),
             embedding_true_ids(model, call.disguised),
+            selecting(model, call.selection),
             placeholders.explaining_a_mismatch(),
         ):
             output, per_token, experts = _run(model, call, request, device)
@@ -118,7 +123,8 @@ def _routing(call: _Call, request: ForwardRequest, device: torch.device) -> Iter
     with ExitStack() as stack:
         if routes is not None:
             checkpointing.adopt(base_model(call.capabilities.model))  # in case it was turned on through transformers
-            routes = for_tokens(routes, call.layout, request.ring, call.arguments["input_ids"].numel())
+            tokens = len(call.arguments["input_ids"]) * call.layout.input_ids.shape[1]  # with any borrowed rows
+            routes = for_tokens(routes, call.layout, request.ring, tokens)
             stack.enter_context(routers.replaying(routes.to(device)))
         yield stack.enter_context(routers.recording())
 
@@ -164,18 +170,29 @@ def _agree_on_call(
             batch = batch.at_last_tokens() if request.last_tokens else batch
             token_inputs = TokenInputs.read(inputs, request, batch, capabilities)
             batch = token_inputs.distinguish(batch) if request.packing else batch
-            layout, has_actions = request.lay_out(batch, capabilities), inputs.action_mask is not None
-            call = _make_call(model, capabilities, request, layout, media or None, has_actions, device)
+            has_actions, packed = inputs.action_mask is not None, None
+            if media and request.packing:
+                packed = PackedImages.read(capabilities, media, batch, has_actions, request.share, ring)
+                batch = packed.distinguish(batch)
+            layout = request.lay_out(batch, capabilities)
+            call = _make_call(model, capabilities, request, layout, packed or media or None, has_actions, device)
             if ring is not None:
-                peers.mine = request.digest(batch, capabilities), hooked
+                peers.mine = request.digest(batch, capabilities) ^ (packed.digest() if packed else 0), hooked
         if differing := [rank for rank, told in enumerate(peers.everyone) if told[:1] != peers.everyone[0][:1]]:
             raise ValueError(
                 f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
-                "give every rank of a ring the same sequences, masks, flags, temperature and adapter."
+                "give every rank of a ring the same sequences, masks, images, flags, temperature and adapter."
             )
         shards.mine = images.encoder_runs(media), layout.input_ids.size, hooked
 
-    if (
+    if request.packing:
+        if any(runs for runs, *_ in shards.everyone) and not all(runs for runs, *_ in shards.everyone):
+            with together(sharding.group, "forward", device):
+                if packed is None:
+                    call = _make_call(
+                        model, capabilities, request, layout, PackedImages.none(model), has_actions, device
+                    )
+    elif (
         source := mixed_media.find_source(model, shards.everyone, request.needs_own_aux_loss(capabilities))
     ) is not None:
         borrowed = mixed_media.broadcast(model, call.arguments, source, sharding.group, device)
@@ -194,34 +211,39 @@ def _make_call(
     capabilities: Capabilities,
     request: ForwardRequest,
     layout: Layout,
-    media: dict[str, Any] | None,
+    media: PackedImages | dict[str, Any] | None,
     has_actions: bool,
     device: torch.device,
 ) -> _Call:
     base, routed = base_model(model), request.aux_loss and capabilities.has_aux_loss
+    disguised = selection = spans = None
     if media is None:
-        arguments, disguised = {"input_ids": upload(layout.input_ids, device)}, None
+        arguments = {"input_ids": upload(layout.input_ids, device)}
+    elif isinstance(media, PackedImages):
+        arguments, disguised, selection = media.lay_out(capabilities, layout, request.ring, device)
+        spans = media.bidirectional_spans(layout)
     else:
         arguments, disguised = images.lay_out(capabilities, media, layout, has_actions, device)
-    if layout.position_ids is not None:
+    if layout.position_ids is None:
+        if routed or media is not None:  # else no mask: padding is on the right, and a mask rules out the flash kernel
+            arguments["attention_mask"] = upload(layout.multiplicity, device)
+    elif media is None:
         arguments["position_ids"] = upload(layout.position_ids, device)
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])  # or transformers builds a packed mask
-    elif routed or media is not None:  # else no mask: padding is on the right, and a mask rules out the flash kernel
-        arguments["attention_mask"] = upload(layout.multiplicity, device)
     flags = {"use_cache": False, "return_dict": True}
     if capabilities.has_aux_loss:
         flags["output_router_logits"] = routed
 
     lengths, metadata = layout.batch.lengths, None
     capabilities.rope.start_call(int(lengths.min()) if len(lengths) else 0, int(lengths.max(initial=0)))
-    if attention.is_installed(base) and media is None:
-        metadata = AttentionMetadata(layout.segments, device, request.attn_implementation, request.ring)
+    if attention.is_installed(base) and not isinstance(media, dict):
+        metadata = AttentionMetadata(layout.segments, device, request.attn_implementation, request.ring, spans)
     else:
         logs.report(
             f"Attention kernel: transformers' {base.config._attn_implementation!r}, on padded rows. "
             "Not a variable-length kernel, which skips the padding: that needs packing_samples=True."
         )
-    return _Call(capabilities, layout, {**arguments, **flags}, metadata, disguised)
+    return _Call(capabilities, layout, {**arguments, **flags}, metadata, disguised, selection)
 
 
 def _aux_loss(output: Any, call: _Call, request: ForwardRequest, device: torch.device) -> Tensor:

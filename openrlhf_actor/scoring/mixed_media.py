@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from ..hf.placeholders import types_by_id
 from ..hf.structure import model_name, text_config
 from ..hf.unwrap import base_model
-from .images import PER_TOKEN
+from ..vision.inputs import PER_TOKEN
 
 _BY_TOKEN = ("input_ids", "attention_mask", *PER_TOKEN)
 

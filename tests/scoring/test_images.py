@@ -134,8 +134,7 @@ def test_images_are_scored_as_in_the_stock_model(family, types, tmp_path):
     assert_matches(actor, tiny_vlm(family))  # text alone, after images
 
 
-@pytest.mark.parametrize("family", ["llava", "gemma3", "qwen2_vl"])
-def test_text_is_packed_and_images_are_not(family, tmp_path):
+def test_other_families_pack_text_and_not_images(tmp_path, family="llava"):
     model = tiny_vlm(family)
     model.save_pretrained(tmp_path)
     actor = Actor(tmp_path, bf16=False, packing_samples=True, share_prefixes=True)

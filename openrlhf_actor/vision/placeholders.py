@@ -39,13 +39,18 @@ def _sampled(types: Indices, batch: Batch) -> Any:
     return (among_actions & (lengths < (images.min() if len(images) else 0)))[run]
 
 
+def ordinary_token(config: Any, batch: Batch) -> int:
+    """An id that is no placeholder. It is one of the batch's if possible, for the reason that `filler_id` is."""
+    return int(np.append(batch.tokens[types_by_id(config, batch.tokens) == 0], 0)[0])
+
+
 def disguise(
     config: Any, layout: Layout, types: Indices, embedded_as: dict[int, int] | None
 ) -> tuple[Indices, Disguised | None]:
     """Returns the layout's ids with an ordinary token for each placeholder whose type is text, fillers included."""
-    ids, tokens = layout.input_ids, layout.batch.tokens
+    ids = layout.input_ids
     hidden = (types_by_id(config, ids) > 0) & (types == 0)
-    shown = np.where(hidden, np.append(tokens[types_by_id(config, tokens) == 0], 0)[0], ids)
+    shown = np.where(hidden, ordinary_token(config, layout.batch), ids)
     rows, columns = np.nonzero(hidden & (layout.multiplicity > 0))
     if not len(rows):
         return shown, None

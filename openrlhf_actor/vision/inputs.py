@@ -14,6 +14,7 @@ from ..layout import Layout
 from ..layout.upload import upload
 from ..probe import Capabilities
 from . import placeholders
+from .families import FAMILIES
 
 # Arguments of the model's forward that the Actor sets, or that would undo what it sets.
 _RESERVED = {
@@ -39,20 +40,38 @@ _AUDIO = ("input_features", "input_values")
 
 
 def check_inputs(model: nn.Module, inputs: dict[str, Any], packing: bool) -> dict[str, Any]:
+    """Returns those of a forward's `inputs` that count, and raises for any that would be ignored or misplaced."""
+    given = check_keywords(model, inputs, "forward")
+    return _packable(base_model(model), given) if given and packing else given
+
+
+def check_keywords(model: nn.Module, inputs: dict[str, Any], call: str) -> dict[str, Any]:
     """Returns those of `inputs` that are not None, and raises for a misspelt one, which transformers would ignore."""
     if not inputs:
         return inputs
     base = base_model(model)
     if not has_vision(base.config):
-        raise TypeError(f"forward() got unexpected keywords {list(inputs)}; leave them out.")
+        raise TypeError(f"{call}() got unexpected keywords {list(inputs)}; leave them out.")
     if unknown := sorted(set(inputs) - _keywords(base)):
         raise TypeError(
-            f"forward() got unexpected keywords {unknown}; {model_name(model)} takes {sorted(_keywords(base))}."
+            f"{call}() got unexpected keywords {unknown}; {model_name(model)} takes {sorted(_keywords(base))}."
         )
-    given = {name: value for name, value in inputs.items() if value is not None}
-    if given and packing:
-        raise ValueError(f"{list(given)} cannot be packed, only text can; build the Actor with packing_samples=False.")
-    return given
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
+def _packable(base: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Returns `inputs`, or none if they only mark tokens. Raises for those that cannot be packed."""
+    if (family := FAMILIES.get(base.config.model_type)) is None:
+        raise ValueError(
+            f"{list(inputs)} cannot be packed for {model_name(base)}, only text can; build the Actor with "
+            f"packing_samples=False. Images are packed for the model types {sorted(FAMILIES)}."
+        )
+    if others := sorted(inputs.keys() - {*family.keywords, family.marks}):
+        raise ValueError(
+            f"{others} cannot be packed, only text and {list(family.keywords)} can; "
+            "build the Actor with packing_samples=False."
+        )
+    return inputs if inputs.keys() - {family.marks} else {}
 
 
 def encoder_runs(inputs: dict[str, Any]) -> int:

@@ -1,0 +1,1 @@
+"""A vision-language model's inputs, for scoring and for sampling."""
