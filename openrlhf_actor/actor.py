@@ -224,6 +224,7 @@ class Actor(Facade):
         return_support: bool = False,
         return_routed_experts: bool = False,
         progress: bool = False,
+        **mm_inputs: Any,
     ) -> Rollout:
         """Continues each prompt of `input_ids` (B, P) `n` times, as if it were alone; its responses are adjacent.
 
@@ -250,6 +251,7 @@ class Actor(Facade):
             return_support: with `top_k`, record the ids that each token was drawn from in `support_ids`.
             return_routed_experts: record each token's experts in `routed_experts`, for `forward` to replay.
             progress: show a progress bar.
+            mm_inputs: what a vision-language model's processor returns for these prompts, beside the ids and the mask.
         """
         request = Request(
             max_new_tokens=max_new_tokens,
@@ -272,7 +274,7 @@ class Actor(Facade):
             policy_temperature=self.temperature,
         )
         settings = Settings(self.packing_samples, self._attention, self.compile_layers)
-        return self._sampler.generate(self.model, input_ids, attention_mask, request, settings)
+        return self._sampler.generate(self.model, input_ids, attention_mask, request, settings, mm_inputs)
 
     def reference(self, *, adapter: str | None = None) -> AbstractContextManager[None]:
         """Within this context the Actor is its reference policy, with no dropout and no gradient.

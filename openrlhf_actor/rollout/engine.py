@@ -82,7 +82,7 @@ class Engine:
     def prefill(self, prompts: list[Indices], cache: KVCache, most_tokens: int) -> Tensor:
         """Stores the prompts' keys and values, and returns the logits (prompts, V) after each."""
         logits = []
-        for first, last in _chunks([len(prompt) for prompt in prompts], most_tokens):
+        for first, last in chunks([len(prompt) for prompt in prompts], most_tokens):
             tokens, bounds = np.concatenate(prompts[first:last]), cache.prompt_starts[first : last + 1]
             batch = Batch((1, len(tokens)), tokens, np.arange(len(tokens)), bounds - bounds[0], tokens[:0])
             layout: Any = pack(batch, share=None)
@@ -150,8 +150,11 @@ class Engine:
 
     def _forward(self, metadata: AttentionMetadata, ids: Tensor, positions: Tensor, rows: Tensor | None = None) -> Any:
         """The logits (M, V) of a packed row (1, N), at the positions `rows` or at all."""
-        capabilities = self.capabilities
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        return self._call(metadata, inputs, rows)
+
+    def _call(self, metadata: AttentionMetadata, inputs: dict[str, Tensor], rows: Tensor | None) -> Any:
+        capabilities = self.capabilities
         flags = {"output_router_logits": False} if capabilities.has_aux_loss else {}
         with attention.packed_masks(capabilities.configs, metadata), last_logits(capabilities, rows):
             return capabilities.model(**inputs, use_cache=False, return_dict=True, **flags)["logits"][0]
@@ -216,7 +219,7 @@ class _Reader:
             self._stops.read(self._wave, start, copy.numpy())
 
 
-def _chunks(lengths: list[int], most: int) -> Iterator[tuple[int, int]]:
+def chunks(lengths: list[int], most: int) -> Iterator[tuple[int, int]]:
     """Runs of prompts that have at most `most` tokens together, or else are one prompt."""
     bounds, first = offsets(np.array(lengths)), 0
     while first < len(lengths):

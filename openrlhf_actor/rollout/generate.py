@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ..probe import Capabilities
 from . import hf_generate
 from .cache_check import check_can_generate, ignores_padding
 from .engine import Findings
+from .images import PromptImages
 from .lockstep import stepping
 from .request import Request, left_padded
 from .result import Rollout, assemble
@@ -38,7 +40,13 @@ class Sampler:
     ignores_padding: bool | None = None  # in transformers' loop
 
     def generate(
-        self, model: nn.Module, input_ids: Tensor, attention_mask: Tensor | None, request: Request, settings: Settings
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        request: Request,
+        settings: Settings,
+        mm_inputs: dict[str, Any],
     ) -> Rollout:
         with _leaving_no_trace(), self.preparation.calling(model) as sharding, ExitStack() as stack:
             device = compute_device(model, sharding, input_ids)
@@ -52,6 +60,7 @@ class Sampler:
                 eos, pad = request.special_tokens(capabilities)
                 prompts, n = request.prompts(input_ids, attention_mask, capabilities), int(request.n)
                 check_can_generate(capabilities)
+                images = PromptImages.read(capabilities, mm_inputs, prompts)
                 check_results_fit(request, len(prompts.lengths) * n, device)
                 draws = Draws(request, len(prompts.lengths) * n, device)
                 routes = None
@@ -62,7 +71,7 @@ class Sampler:
                 last_tokens = np.repeat(prompts.tokens[prompts.bounds[1:] - 1], n)
                 stops = Stops(request, eos, last_tokens, stack.enter_context(bar))
 
-            call = Call(model, capabilities, sharding, device, request, prompts, draws, stops, routes)
+            call = Call(model, capabilities, sharding, device, request, prompts, draws, stops, routes, images)
             if reason := serve(call, settings, self.findings):
                 logs.report(f"Sampling: transformers' loop. Not this package's faster engine: {reason}.")
                 self._loop(call)
@@ -85,6 +94,7 @@ class Sampler:
                 rows = waves.pop()
                 longest = int(call.prompts.lengths[rows // n].max())
                 run = step if call.routes is None else call.routes.around(step, rows, longest)
+                run = run if call.images is None else call.images.into(run, rows, n)
                 try:
                     hf_generate.respond(capabilities, run, ids[rows], mask[rows], rows, call.draws, call.stops)
                 except torch.OutOfMemoryError:

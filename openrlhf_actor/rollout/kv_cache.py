@@ -57,9 +57,15 @@ class Prefilling(AttentionMetadata):
     """Attention over packed prompts, which also stores their keys and values from slot `start` on."""
 
     def __init__(
-        self, layout: Layout, device: torch.device, implementation: str | None, cache: KVCache, start: int
+        self,
+        layout: Layout,
+        device: torch.device,
+        implementation: str | None,
+        cache: KVCache,
+        start: int,
+        bidirectional: Indices | None = None,
     ) -> None:
-        super().__init__(layout.segments, device, implementation)
+        super().__init__(layout.segments, device, implementation, spans=bidirectional)
         self._cache, self._calls = cache, 0
         self._tokens = upload(layout.packed_index, device)  # prompts may share a prefix, which was computed once
         self._slots = slice(start, start + len(self._tokens))

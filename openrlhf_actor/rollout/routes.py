@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -49,16 +48,16 @@ class Routes:
         """Returns `step` for transformers' loop, which feeds `rows` their last `longest` columns of prompt, and on."""
         index, column = upload(rows, self._experts.device), self._prompt_width - longest
 
-        def recorded(**inputs: Any) -> Any:
+        @contextmanager
+        def recording() -> Iterator[None]:
             nonlocal column
             with self._routers.recording() as chosen:
-                output = step(**inputs)
+                yield
             experts = self._stacked(chosen).unflatten(0, (len(rows), -1))
             self._experts[index, column : column + experts.shape[1]] = experts
             column += experts.shape[1]
-            return output
 
-        return recorded
+        return lambda **inputs: step(within=recording(), **inputs)
 
     def result(self, mask: Tensor, lengths: Indices) -> Tensor:
         """The experts under `mask` (rows, P + A), and -1 elsewhere. `lengths` are those of the responses."""

@@ -22,6 +22,7 @@ from ..probe import Capabilities
 from . import compiled, waves, whole
 from .cache_check import check_engine
 from .engine import Engine, Findings
+from .images import ImageEngine, PromptImages
 from .merged import Merge
 from .request import Request
 from .routes import Routes
@@ -30,6 +31,7 @@ from .stopping import Stops
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 _ACTIVATIONS = 48  # that are alive at once in a layer, for each token, in units of the hidden size
+_ENCODER_ACTIVATIONS = 16  # likewise in a visual encoder
 _LOGIT_COPIES = 8  # in fp32: four in a plain step, and as many in the graphs' own memory
 
 
@@ -53,6 +55,7 @@ class Call(NamedTuple):
     draws: Draws
     stops: Stops
     routes: Routes | None
+    images: PromptImages | None
 
 
 def serve(call: Call, settings: Settings, findings: Findings) -> str | None:
@@ -80,6 +83,8 @@ def serve(call: Call, settings: Settings, findings: Findings) -> str | None:
         if reason := _on_any_rank(call, reason):
             return reason
         with together(sharding.group, "generate", device):  # each rank at its own pace
+            if call.images is not None:
+                engine = ImageEngine(call.capabilities, device, findings, implementation, images=call.images)
             _run(call, engine, costs, budget, settings.compile_layers)
     return None
 
@@ -97,6 +102,8 @@ def _why_cannot_serve(call: Call) -> str | None:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
     if others := sorted(set(kinds) - _SERVED_LAYERS):
         return f"it has layers of type {others}"
+    if call.images is not None and call.routes is not None:
+        return "it does not record the routes of prompts with images"
     if not base._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
     everywhere: Any = nn.modules.module
@@ -121,6 +128,8 @@ def _costs(call: Call, findings: Findings) -> waves.Costs:
     table = next(base.get_input_embeddings().parameters())
     row = _LOGIT_COPIES * 4 * (call.capabilities.limits.labels or len(table))
     token = _ACTIVATIONS * _hidden_size(call) * table.element_size()
+    if call.images is not None:
+        token = max(token, _ENCODER_ACTIVATIONS * call.images.encoder_width * table.element_size())
     return waves.Costs(findings.slot_bytes, token, row, int(request.max_new_tokens))
 
 
