@@ -9,7 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,22 +56,15 @@ def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return round(1000 * (time.perf_counter() - start), 1), result
 
 
-@cache
-def bytes_a_millisecond() -> float:
-    """The memory's bandwidth in a large copy, reads and writes counted."""
-    source, target = torch.zeros(2, GIB, dtype=torch.uint8, device=DEVICE)
-    return 20 * GIB / min(timed(lambda: [target.copy_(source) for _ in range(10)])[0] for _ in range(3))
-
-
-def floor_ms(config: Any, load: Load, rollout: Rollout) -> float:
-    """The time to read bf16 weights, each live prompt's cache and each live response's, once in every step."""
+def read_gib(config: Any, load: Load, rollout: Rollout) -> int:
+    """What decoding must read: bf16 weights, and each live prompt's and response's cache, in every step."""
     width, kv_width = config.hidden_size, config.hidden_size // config.num_attention_heads * config.num_key_value_heads
     layer = width * (2 * width + 2 * kv_width + 3 * config.intermediate_size)
     weights = config.num_hidden_layers * layer + config.vocab_size * width
     live = rollout.action_mask[:, 1:]
     slots = live.unflatten(0, (-1, N)).any(1).sum() * load.prompt + (live * live.cumsum(1)).sum()
     elements = live.shape[1] * weights + int(slots) * 2 * config.num_hidden_layers * kv_width
-    return round(2 * elements / bytes_a_millisecond(), 1)
+    return round(2 * elements / GIB)
 
 
 def sample(actor: Actor, config: Any, load: Load, **options: Any) -> Rollout:
@@ -98,7 +91,7 @@ def ours(actor: Actor, config: Any, loads: list[Load], **options: Any) -> Row:
     row = {"ms": round(statistics.median(times), 1), "first_ms": first}
     row["tokens"] = round(statistics.mean(int(rollout.action_mask.sum()) for rollout in rollouts))
     row["gib"] = round((torch.cuda.max_memory_allocated() - held) / GIB, 2)
-    row["floor_ms"] = floor_ms(config, loads[-1], rollouts[-1])
+    row["read_gib"] = read_gib(config, loads[-1], rollouts[-1])
     return row if options else row | gap(actor, rollouts[-1])
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import report
+from benchmarks import report, tables
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_benchmark_tables_are_those_of_the_committed_results():
     page = report.PAGE.read_text()
-    assert set(re.findall(r"<!-- (\w+)", page)) == report.TABLES.keys()
+    assert set(re.findall(r"<!-- (\w+)", page)) == tables.TABLES.keys()
     assert report.filled(page) == page
 
 
