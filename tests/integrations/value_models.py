@@ -154,9 +154,10 @@ def check_resuming(folder):
         before, resumed = first.forward(*batch), ppo_worker(CriticModelActor, args, max_steps=100)
         torch.testing.assert_close(resumed.forward(*batch), before, atol=0, rtol=0)
         for critic in first, resumed:
+            torch.manual_seed(0)  # the trainer shuffles the samples, and their order decides how a gradient is rounded
             fit(critic, 1)
         after = resumed.forward(*batch)
-        torch.testing.assert_close(after, first.forward(*batch), atol=1e-6, rtol=0)  # the fp32 adapters round apart
+        torch.testing.assert_close(after, first.forward(*batch), atol=0, rtol=0)
         assert (after - before).abs().max() > 0.01
 
         # The states are on the CPU already, so this checks only that the calls reach the optimizer.
