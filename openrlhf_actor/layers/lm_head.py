@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..distributed.sharding import without_fsdp
 from ..hf.structure import output_layer
 from ..hf.unwrap import unwrapped
+from .gradient_order import in_order, is_watched
 from .on_module import OnModule
 
 HeadOutputs = dict[str, Tensor]  # by name, each (M, ...): one entry for each scored row
@@ -54,6 +55,12 @@ class LMHead(OnModule):
         if type(layer.weight) not in (nn.Parameter, Tensor) and not hasattr(layer.weight, "device_mesh"):
             return f"the output layer's weight is a {type(layer.weight).__name__}"
         return None
+
+    @torch.compiler.disable
+    def parameters_to_order(self) -> list[Tensor]:
+        """The layer's weight and bias, if an engine needs their gradients in one order whether it is fused or not."""
+        trained = [p for p in self.module()._parameters.values() if p is not None and p.requires_grad]
+        return trained if torch.is_grad_enabled() and len(trained) > 1 and is_watched(trained) else []
 
     @contextmanager
     def serving(self, request: HeadRequest) -> Iterator[None]:
@@ -96,6 +103,7 @@ class LMHead(OnModule):
                 )
             self._served = True
             hidden = hidden.flatten(0, 1)[request.rows.to(hidden.device)][None]
+        hidden = in_order(hidden, self.parameters_to_order())
         if request.inputs is not None:
             request.inputs.append(hidden)
         if request.logits is not None:

@@ -35,7 +35,8 @@ def run(
 
     if (reason := _why_full_logits(model, capabilities, request)) or head is None:
         logs.report(f"Head: full logits. Not the fused head: {reason}.")
-        with nullcontext() if head is None or inputs is None else head.serving(HeadRequest(inputs=inputs)):
+        serves = inputs is not None or (head is not None and head.parameters_to_order())
+        with head.serving(HeadRequest(inputs=inputs)) if head is not None and serves else nullcontext():
             output = model(**arguments)
         results = readout.from_logits(output["logits"].to(device).flatten(0, 1)[rows], labels)
         return output, _with_hidden_states(results, inputs, rows)

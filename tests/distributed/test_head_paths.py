@@ -1,0 +1,47 @@
+"""Ranks whose heads do different work: all get the right result, or all raise and stay in step."""
+
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from openrlhf_actor import Actor
+
+from ..oracle import gradient_error, one_at_a_time, ragged_batch, scores, weighted_sum
+from ..ranks import ON_THE_CPU, run_cases, selected
+from ..tiny import twin_models
+from .engines import wrap
+
+pytest.importorskip("deepspeed")
+
+
+def check_a_biased_head_fused_on_one_rank(engine):
+    from deepspeed.utils import safe_get_full_grad
+
+    (model, oracle), batch = twin_models("phi"), ragged_batch()
+    actor = Actor(model).train()
+    wrap(actor, engine, "cpu")
+    weighted_sum(one_at_a_time(oracle, *batch)).backward()
+    actor.model.backward(weighted_sum(scores(actor, *batch, return_logits=dist.get_rank() == 0)))
+    got = {name: safe_get_full_grad(p) for name, p in model.named_parameters()}
+    assert gradient_error(got, {name: p.grad for name, p in oracle.named_parameters()}) < 1e-4
+
+
+CASES = {
+    **{f"{e}, a biased head": partial(check_a_biased_head_fused_on_one_rank, e) for e in ("zero2", "zero3")},
+}
+
+
+@pytest.fixture(scope="module")
+def reports(request):
+    with mock.patch.dict(os.environ, ON_THE_CPU):
+        return run_cases(selected(CASES, request), 2)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("head paths")
+@pytest.mark.parametrize("case", CASES)
+def test_on_two_ranks(case, reports):
+    assert reports[case] is None, reports[case]
