@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_NUMBERS = 3  # that a rank can share beside its status
+_NUMBERS = 4  # that a rank can share beside its status
 _MESSAGE_BYTES = 2048
 
 

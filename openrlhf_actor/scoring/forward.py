@@ -183,8 +183,10 @@ def _agree_on_call(
                 f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
                 "give every rank of a ring the same sequences, masks, images, flags, temperature and adapter."
             )
-        shards.mine = images.encoder_runs(media), layout.input_ids.size, hooked
+        shards.mine = images.encoder_runs(media), layout.input_ids.size, request.teacher is not None, hooked
 
+    if len({has_teacher for _, _, has_teacher, _ in shards.everyone}) > 1:
+        raise ValueError("Only some ranks of a sharded Actor passed a teacher; pass one on every rank, or on none.")
     if request.packing:
         if any(runs for runs, *_ in shards.everyone) and not all(runs for runs, *_ in shards.everyone):
             with together(sharding.group, "forward", device):

@@ -11,7 +11,7 @@ from openrlhf_actor import Actor
 
 from ..oracle import gradient_error, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_cases, selected
-from ..tiny import twin_models
+from ..tiny import tiny_model, twin_models
 from .engines import wrap
 
 pytest.importorskip("deepspeed")
@@ -29,7 +29,16 @@ def check_a_biased_head_fused_on_one_rank(engine):
     assert gradient_error(got, {name: p.grad for name, p in oracle.named_parameters()}) < 1e-4
 
 
+def check_a_teacher_on_one_rank():
+    actor, teacher = Actor(tiny_model()), Actor(tiny_model())
+    wrap(actor, "fsdp2", "cpu")
+    with pytest.raises(ValueError, match="pass one on every rank"):
+        scores(actor, *ragged_batch(), teacher=teacher if dist.get_rank() else None)
+    assert scores(actor, *ragged_batch(), teacher=teacher).allclose(scores(teacher, *ragged_batch()), atol=1e-5)
+
+
 CASES = {
+    "a teacher on one rank": check_a_teacher_on_one_rank,
     **{f"{e}, a biased head": partial(check_a_biased_head_fused_on_one_rank, e) for e in ("zero2", "zero3")},
 }
 
