@@ -67,6 +67,8 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
         ):
             output, per_token, experts = _run(model, call, request, device)
 
+    if isinstance(request.readout, TeacherReadout) and request.ring is not None:
+        _check_same_path(request.readout.head, request.ring.group, device)
     place = restore if request.student_vocabulary is None else by_scored_token
     results = {name: place(values.to(device), call.layout, request.ring) for name, values in per_token.items()}
     if request.routed_experts:
@@ -111,6 +113,15 @@ def _run_teacher(teacher: Teacher, inputs: Inputs, ring_attn_group: Any, vocab_s
     inputs = inputs._replace(score_ids=None, support_ids=None, routed_experts=None)
     hidden = forward(teacher.model, inputs, request, teacher.preparation)["hidden"]
     return readout.head._replace(hidden=hidden)
+
+
+def _check_same_path(teacher: Head, group: Any, device: torch.device) -> None:
+    """Raises if a ring is about to join some ranks' logits with the others' hidden states."""
+    if len({fused for [fused] in share(group, "a ring's teacher", device, [teacher.weight is not None])}) > 1:
+        raise ValueError(
+            "The teacher's head is fused on only some ranks of ring_attn_group, as when a hook reads its logits on "
+            "the others; register the same hooks on every rank."
+        )
 
 
 @contextmanager

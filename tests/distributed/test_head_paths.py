@@ -37,7 +37,20 @@ def check_a_teacher_on_one_rank():
     assert scores(actor, *ragged_batch(), teacher=teacher).allclose(scores(teacher, *ragged_batch()), atol=1e-5)
 
 
+def check_a_rings_teacher_hooked_on_one_rank():
+    actor, teacher = (Actor(tiny_model(), packing_samples=True) for _ in range(2))
+    score = partial(scores, actor, *ragged_batch(), teacher=teacher, ring_attn_group=dist.group.WORLD)
+    for rank in range(2):
+        if rank == dist.get_rank():
+            teacher.model.lm_head.register_forward_hook(lambda *_: None)
+        if rank == 0:
+            with pytest.raises(ValueError, match="the same hooks on every rank"):
+                score()
+    assert score().allclose(scores(teacher, *ragged_batch()), atol=1e-5)
+
+
 CASES = {
+    "a ring's teacher, hooked on one rank": check_a_rings_teacher_hooked_on_one_rank,
     "a teacher on one rank": check_a_teacher_on_one_rank,
     **{f"{e}, a biased head": partial(check_a_biased_head_fused_on_one_rank, e) for e in ("zero2", "zero3")},
 }
