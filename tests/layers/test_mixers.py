@@ -32,6 +32,18 @@ def test_matches_the_stock_model(family, mode):
         assert_matches(Actor(ours, temperature=0.7, **MODES[mode]).train(), stock, forked_batch())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_zamba2_with_rotary_attention(checkpointing, monkeypatch):
+    monkeypatch.setitem(HYBRIDS, "zamba2", {"layers_block_type": ["mamba", "hybrid"], "use_mem_rope": True})
+    ours, stock = hybrid_twins("zamba2")
+    actor = Actor(ours, **MODES["shared"]).train()
+    if checkpointing:
+        actor.gradient_checkpointing_enable()
+    with repeating(0):
+        assert_matches(actor, stock, forked_batch())
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "llama4_text", "qwen4_text"])
 def test_with_lora_and_checkpointing(family, reentrant):

@@ -13,6 +13,8 @@ from transformers.activations import ACT2FN
 from ..metadata import AttentionMetadata, CannotPack
 from .interface import HARMLESS
 
+_UNUSED = {*HARMLESS, "position_embeddings"}  # Zamba2 hands its rotations to every layer
+
 
 def _causal_conv1d_fn(
     hidden_states: Tensor,  # (B, C, L)
@@ -88,7 +90,7 @@ def _unavailable(*_: Any, **__: Any) -> None:
 
 
 def _refuse(what: str, others: dict[str, Any]) -> None:
-    if unknown := [k for k, given in others.items() if given is not None and given is not False and k not in HARMLESS]:
+    if unknown := [k for k, given in others.items() if given is not None and given is not False and k not in _UNUSED]:
         raise CannotPack(f"its {what} takes {unknown}")
 
 
