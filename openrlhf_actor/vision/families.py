@@ -50,32 +50,43 @@ def _split_patches(config: Any, pixel_values: Tensor, image_grid_thw: Tensor | N
     """Qwen: the patches of all images end to end, and each image's grid of patches."""
     if image_grid_thw is None:
         raise ValueError("pixel_values came without image_grid_thw; pass all that the processor returns.")
-    _check_axes("image_grid_thw", image_grid_thw, "images", "3")
-    _check_axes("pixel_values", pixel_values, "patches", "values")
-    grids = image_grid_thw.cpu()
+    _check_axes("image_grid_thw", image_grid_thw, "images", 3)
+    _check_axes("pixel_values", pixel_values, "patches", _patch_values(config.vision_config))
+    grids, side = image_grid_thw.cpu(), config.vision_config.spatial_merge_size
+    if grids.is_floating_point() or (grids < 1).any() or (grids[:, 1:] % side).any():
+        raise ValueError(
+            f"image_grid_thw is {grids.tolist()}; pass positive integers, "
+            f"with heights and widths that {side} divides, as the model's own processor does."
+        )
     sizes = grids.prod(1).tolist()
     if sum(sizes) != len(pixel_values):
         raise ValueError(
             f"image_grid_thw describes {sum(sizes)} patches, but pixel_values has {len(pixel_values)}; "
             "pass both for the same images."
         )
-    merged = config.vision_config.spatial_merge_size**2
     return [
-        Image({"pixel_values": patches, "image_grid_thw": grid}, len(patches) // merged)
+        Image({"pixel_values": patches, "image_grid_thw": grid}, len(patches) // side**2)
         for patches, grid in zip(pixel_values.split(sizes), grids.split(1), strict=True)
     ]
 
 
 def _split_squares(config: Any, pixel_values: Tensor) -> list[Image]:
     """Gemma 3: images of one size."""
-    _check_axes("pixel_values", pixel_values, "images", "channels", "height", "width")
+    vision = config.vision_config
+    _check_axes("pixel_values", pixel_values, "images", vision.num_channels, vision.image_size, vision.image_size)
     return [Image({"pixel_values": pixels}, config.mm_tokens_per_image) for pixels in pixel_values.split(1)]
 
 
 def _split_tiles(config: Any, pixel_values: Tensor, pixel_attention_mask: Tensor | None = None) -> list[Image]:
     """SmolVLM: the tiles of each row, padded with tiles of zeros."""
-    _check_axes("pixel_values", pixel_values, "rows", "tiles", "channels", "height", "width")
+    _check_axes("pixel_values", pixel_values, "rows", "tiles", config.vision_config.num_channels, "height", "width")
     rows, tiles, _, height, width = pixel_values.shape
+    side, left_over = divmod(height // config.vision_config.patch_size, config.scale_factor)
+    if height != width or left_over or not side:
+        raise ValueError(
+            f"pixel_values has tiles of {height} by {width}; pass squares with a multiple of {config.scale_factor} "
+            "patches a side, as the model's own processor does."
+        )
     inputs = {"pixel_values": pixel_values}
     if pixel_attention_mask is not None:
         if pixel_attention_mask.shape != (rows, tiles, height, width):
@@ -84,21 +95,29 @@ def _split_tiles(config: Any, pixel_values: Tensor, pixel_attention_mask: Tensor
                 f"pass {(rows, tiles, height, width)}, like pixel_values without its channels."
             )
         inputs["pixel_attention_mask"] = pixel_attention_mask
-    patch = config.vision_config.patch_size
-    tokens = (height // patch) * (width // patch) // config.scale_factor**2
     return [
-        Image({name: values[row, tile][None, None] for name, values in inputs.items()}, tokens)
+        Image({name: values[row, tile][None, None] for name, values in inputs.items()}, side**2)
         for row, tile in pixel_values.flatten(2).any(2).nonzero().tolist()
     ]
 
 
-def _check_axes(name: str, values: Tensor, *axes: str) -> None:
-    if values.ndim != len(axes):
-        raise ValueError(f"{name} has shape {tuple(values.shape)}; pass ({', '.join(axes)}), as the processor does.")
+def _check_axes(name: str, values: Tensor, *axes: str | int) -> None:
+    """Raises unless `values` has these axes: a number is a size, and a name allows any."""
+    # The encoder would fail too, but only on the ranks that hold the image, and the others would wait for them.
+    sizes = zip(values.shape, axes, strict=False)
+    if values.ndim != len(axes) or any(isinstance(axis, int) and size != axis for size, axis in sizes):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}; "
+            f"pass ({', '.join(map(str, axes))}), as the model's own processor does."
+        )
+
+
+def _patch_values(vision: Any) -> int:
+    return vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
 
 
 def _blank_patches(vision: Any) -> dict[str, Tensor]:
-    side, values = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    side, values = vision.spatial_merge_size, _patch_values(vision)
     return {"pixel_values": torch.ones(side * side, values), "image_grid_thw": torch.tensor([[1, side, side]])}
 
 

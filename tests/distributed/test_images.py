@@ -75,6 +75,9 @@ def check_a_ring_refuses(folder):
         sequences, _, inputs = collate("qwen3_vl", [[5, "a~" if dist.get_rank() else "a", 6]])
         with pytest.raises(ValueError, match="the same sequences, masks, images"):
             actor(sequences, **inputs, **ring)
+    sequences, _, inputs = collate("qwen3_vl", [[5, "c", *range(6, 40)]])  # only one rank holds the image
+    with pytest.raises(ValueError, match=r"pass \(patches, 24\)"):
+        actor(sequences, **inputs | {"pixel_values": inputs["pixel_values"].repeat(1, 2)}, **ring)
     sequences, _, inputs = collate("gemma3", [[5, "a", 6]])
     with pytest.raises(ValueError, match=r"attends both ways.*leave ring_attn_group out"):
         Actor(vision_model("gemma3"), packing_samples=True)(sequences, **inputs, **ring)

@@ -127,7 +127,12 @@ def test_inputs_that_do_not_fit_are_refused():
         ({"pixel_values": pixels[:0], "image_grid_thw": grid[:0]}, "8 image placeholders, but its 0 images"),
         ({"pixel_values": pixels.flip(0), "image_grid_thw": grid.flip(0)}, "row 1, column 6 on start in the middle"),
         ({"pixel_values": pixels[:24]}, "describes 32 patches"),
-        ({"pixel_values": pixels[None]}, r"pass \(patches, values\)"),
+        ({"pixel_values": pixels[None]}, r"pass \(patches, 24\)"),
+        ({"pixel_values": pixels.repeat(1, 2)}, r"shape \(32, 48\); pass \(patches, 24\)"),
+        ({"image_grid_thw": grid[:, 1:]}, r"pass \(images, 3\)"),
+        ({"image_grid_thw": grid.float()}, "pass positive integers"),
+        ({"image_grid_thw": grid * torch.tensor([1, -1, -1])}, "pass positive integers"),
+        ({"image_grid_thw": torch.tensor([[1, 3, 8], [1, 2, 4]])}, "widths that 2 divides"),
         ({"image_grid_thw": None}, "without image_grid_thw"),
         ({"pixel_values": None}, "without pixel_values"),
         ({"pixel_values_videos": pixels}, r"\['pixel_values_videos'\] cannot be packed.*packing_samples=False"),
@@ -139,6 +144,21 @@ def test_inputs_that_do_not_fit_are_refused():
         log_probs(actor, [[5, "a+b", 6]])
     with pytest.raises(ValueError, match="video's placeholder"):
         log_probs(actor, [[5, "a", START, VIDEO, END]], mm_token_type_ids=None)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "message"),
+    [
+        ("gemma3", (1, 3, 6, 6), r"pass \(images, 3, 8, 8\)"),
+        ("gemma3", (1, 1, 8, 8), r"pass \(images, 3, 8, 8\)"),
+        ("idefics3", (1, 1, 1, 8, 8), r"pass \(rows, tiles, 3, height, width\)"),
+        ("idefics3", (1, 1, 3, 4, 16), "tiles of 4 by 16; pass squares"),
+        ("idefics3", (1, 1, 3, 6, 6), "a multiple of 2 patches"),
+    ],
+)
+def test_pixels_that_the_encoder_cannot_take_are_refused_before_it_runs(family, shape, message):
+    with pytest.raises(ValueError, match=message):
+        scores(packing(family), *collate(family, [[5, "a", 6]])[:2], pixel_values=torch.ones(shape))
 
 
 @slow
