@@ -7,7 +7,7 @@ every model of that type in the process. This sets `forward` on single layers in
 import inspect
 from collections.abc import Callable
 from functools import cache
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from transformers.activations import ACT2FN
 
 from ..hf.structure import decoder_modules, model_name, text_config
 from .on_module import OnModule, forwards, set_forward
+from .rebind import rebound
 
 _ROPE = "apply_rotary_pos_emb"
 
@@ -114,13 +115,5 @@ def _set_forward(layer: nn.Module, function: Callable[..., Any], *settings: Any)
 
 @cache
 def _with_rope(forward: Any, rope: Callable[..., Any]) -> FunctionType:
-    """A copy of `forward`, through its decorators, that finds `rope` under the name of the model's own."""
-    inner = getattr(forward, "__wrapped__", None)
-    names, cells = forward.__globals__, forward.__closure__ or ()
-    if inner is None:
-        names = {**names, _ROPE: rope}
-    else:
-        cells = tuple(CellType(_with_rope(inner, rope)) if cell.cell_contents is inner else cell for cell in cells)
-    copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, cells)
-    copy.__kwdefaults__ = forward.__kwdefaults__
-    return copy
+    """A copy of `forward` that finds `rope` under the name of the model's own."""
+    return rebound(forward, {_ROPE: rope})
