@@ -11,11 +11,10 @@ from ..hf.structure import decoder_layers, expert_blocks, model_name, text_confi
 from ..hf.unwrap import base_model
 from .attention import PackingForward
 from .compile import COMPILER, LayerCompiler
+from .compile_settings import NARROWEST
 from .layer_forward import LayerForward
 from .memory import note_widths
 from .on_module import add_forward, has_forward
-
-NARROWEST = 512  # hidden size; below it are toy models, whose runs would not repay the compilation
 
 
 def install(model: Any, wanted: bool | None, packing: bool) -> str | None:

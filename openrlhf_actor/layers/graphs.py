@@ -16,29 +16,21 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from .. import logs
 from ..ops import attention, recurrent  # noqa: F401  (they define the operators)
+from .compile_settings import DYNAMO, INDUCTOR, code_key
 from .memory import Keep, is_projection
-from .switches import all_modules
 
 _OURS = torch.ops.openrlhf_actor
 _ATTENTION = (_OURS.attention.default, _OURS.recurrence.default)
 _COLLECTIVE = (_OURS.convolution.default, _OURS.all_gather.default)  # on a ring, where the ranks must repeat them alike
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _TYPICAL_TOKENS = 16_384  # kernels are laid out for at least this many, however small the first batch is
-_DYNAMO = {
+_DYNAMO = DYNAMO | {
     "recompile_limit": 256,  # for all models together; `LayerCompiler` stops one that keeps compiling
-    "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
-    "use_recursive_dict_tags_for_guards": False,  # with these two, nor that a weight was unfrozen or cast
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "optimize_ddp": False,  # which would cut the graph between DDP's buckets
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the `kernels` package sets and resets a variable
 }
 _AUTOGRAD = {"force_non_lazy_backward_lowering": True}  # a backward that cannot compile shows in the forward
-_INDUCTOR = {
-    "emulate_precision_casts": True,  # round where the model's code rounds, however it is fused
-    "deterministic": True,  # no timing decides the order of a sum
+_INDUCTOR = INDUCTOR | {
     "fallback_random": True,  # PyTorch's own dropout
-    "pattern_matcher": False,  # it takes seconds, and would turn sums into products with a copied operand
-    "triton.autotune_pointwise": False,
     "triton.mix_order_reduction": False,  # it compiles again when the token count crosses a threshold
 }
 compiled_graphs = 0  # in this process
@@ -60,8 +52,7 @@ _CONTEXTS = {keep: partial(create_selective_checkpoint_contexts, partial(_policy
 
 
 def _recomputed(forward: Any, module: nn.Module, code: int, contexts: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    # Dynamo does not notice when a class's `forward` is replaced. It does notice a number that it has looked at.
-    if code == -1:
+    if code == -1:  # so that Dynamo guards on it
         return None
     return checkpoint(lambda: forward(module, *args, **kwargs), use_reentrant=False, context_fn=contexts)
 
@@ -117,7 +108,7 @@ def run(
         args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
     _mark_dynamic((*args, *kwargs.values()), *hidden.shape[:2])
     _see_through(nn.functional.linear)
-    code = hash(tuple(type(inner).forward for inner in all_modules(module)))  # never -1
+    code = code_key(module)
     before, start = compiled_graphs, time.perf_counter()
     with torch.enable_grad():
         output = _function()(forward, module, code, _CONTEXTS[keep], args, kwargs)

@@ -10,31 +10,19 @@ from torch._dynamo import exc
 from torch.utils._pytree import tree_leaves
 
 from ..layers.compile import own_forward
+from ..layers.compile_settings import DYNAMO, INDUCTOR, NARROWEST, code_key
 from ..layers.on_module import OnModule, forwards
 from ..layers.switches import Switches, all_modules
 
 CompileErrors = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
-_NARROWEST = 512  # hidden size, as for training
 _LEAST_TOKENS = 16
-_DYNAMO = {
-    "recompile_limit": 128,  # for all models of the process together
-    "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
-    "use_recursive_dict_tags_for_guards": False,  # with these two, nor that a weight was cast
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "optimize_ddp": False,  # which would cut the graph between DDP's buckets
-}
-_INDUCTOR = {
-    "emulate_precision_casts": True,  # round where `forward` rounds
-    "deterministic": True,  # no timing decides the order of a sum, so a seed gives one rollout
-    "pattern_matcher": False,  # it takes seconds
-    "triton.autotune_pointwise": False,
-}
+_DYNAMO = DYNAMO | {"recompile_limit": 128}  # for all models of the process together
 
 
 def why_not_worthwhile(hidden_size: int, device: torch.device, new_tokens: int) -> str | None:
     """Why compiling, which takes seconds, is left out unless it is asked for."""
-    if device.type != "cuda" or hidden_size < _NARROWEST or new_tokens < _LEAST_TOKENS:
-        return f"that pays only on a GPU, from a hidden size of {_NARROWEST} and {_LEAST_TOKENS} new tokens"
+    if device.type != "cuda" or hidden_size < NARROWEST or new_tokens < _LEAST_TOKENS:
+        return f"that pays only on a GPU, from a hidden size of {NARROWEST} and {_LEAST_TOKENS} new tokens"
     return None
 
 
@@ -51,7 +39,7 @@ def why_cannot_compile(layers: list[nn.Module]) -> str | None:
 
 def switches(layers: list[nn.Module]) -> Switches:
     """What makes `layers` run one compiled function, for any number of rows and any size of cache."""
-    found: Switches = [(layer, "forward", partial(_run, layer, _code(layer))) for layer in layers]
+    found: Switches = [(layer, "forward", partial(_run, layer, code_key(layer))) for layer in layers]
     for module in (module for layer in layers for module in all_modules(layer) if module._forward_hooks):
         # transformers' hooks that record outputs do not compile, and a decode step asks for none.
         kept = [(key, hook) for key, hook in module._forward_hooks.items() if not _records_outputs(hook)]
@@ -61,11 +49,6 @@ def switches(layers: list[nn.Module]) -> Switches:
 
 def _records_outputs(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
-
-
-def _code(layer: nn.Module) -> int:
-    """Stands for the `forward` of each class in the layer, whose replacement Dynamo would not notice. Never -1."""
-    return hash(tuple(type(module).forward for module in all_modules(layer)))
 
 
 def _run(layer: Any, code: int, *args: Any, **kwargs: Any) -> Any:
@@ -81,5 +64,5 @@ def _compiled() -> Any:
     def decode_layer(forward: Any, layer: nn.Module, code: int, args: Any, kwargs: Any) -> Any:
         return None if code == -1 else forward(layer, *args, **kwargs)  # a number that was looked at is guarded
 
-    function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=dict(_INDUCTOR))
+    function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=dict(INDUCTOR))
     return torch._dynamo.config.patch(_DYNAMO)(function)

@@ -1,0 +1,27 @@
+"""What the graphs for training and for decoding have in common."""
+
+from torch import nn
+
+from .switches import all_modules
+
+NARROWEST = 512  # hidden size; below it are toy models, whose runs would not repay the compilation
+DYNAMO = {
+    "skip_fsdp_guards": False,  # or a graph would not notice that an adapter was turned off
+    "use_recursive_dict_tags_for_guards": False,  # with these two, nor that a weight was unfrozen or cast
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "optimize_ddp": False,  # which would cut the graph between DDP's buckets
+}
+INDUCTOR = {
+    "emulate_precision_casts": True,  # round where the model's code rounds, however it is fused
+    "deterministic": True,  # no timing decides the order of a sum
+    "pattern_matcher": False,  # it takes seconds, and would turn sums into products with a copied operand
+    "triton.autotune_pointwise": False,
+}
+
+
+def code_key(layer: nn.Module) -> int:
+    """Stands for the `forward` of each class in the layer. It is never -1.
+
+    Dynamo does not notice when one of those is replaced. It does notice a number that the graph's function looks at.
+    """
+    return hash(tuple(type(module).forward for module in all_modules(layer)))
