@@ -61,8 +61,11 @@ def _run(layer: Any, code: int, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _compiled() -> Any:
+    from .joined import JoinLinears  # Inductor takes seconds to import
+
     def decode_layer(forward: Any, layer: nn.Module, code: int, args: Any, kwargs: Any) -> Any:
         return None if code == -1 else forward(layer, *args, **kwargs)  # a number that was looked at is guarded
 
-    function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=dict(INDUCTOR))
+    options: Any = INDUCTOR | {"post_grad_custom_pre_pass": JoinLinears()}
+    function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=options)
     return torch._dynamo.config.patch(_DYNAMO)(function)

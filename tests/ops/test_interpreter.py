@@ -20,7 +20,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:
     [
         pytest.param("tests/ops/logprobs", 141, id="logprobs"),
         pytest.param("tests/ops/attention", 9, id="attention"),
-        pytest.param("tests/ops/test_nucleus.py", 3, id="nucleus"),
+        pytest.param("tests/ops/test_nucleus.py tests/ops/test_linears.py", 8, id="sampling"),
         pytest.param(
             "tests/scoring/test_real_weights.py", 4, id="real-weights", marks=[pytest.mark.hub, pytest.mark.slow]
         ),
@@ -28,7 +28,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:
 )
 def test_in_the_interpreter(path, expected):
     run = subprocess.run(
-        [*PYTEST, "-m", "interpreter", path],
+        [*PYTEST, "-m", "interpreter", *path.split()],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": ""},
         capture_output=True,
