@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping, register_checkpoint_conversion_mapping
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ModelOutput
 
@@ -107,7 +108,11 @@ def value_class(language: Any, backbone: Any, prefix: str) -> Any:
         # transformers reads the source of this module to tell whether attention and experts can be switched.
         "__module__": backbone.__module__,
     }
-    return type(f"{backbone.__name__.removesuffix('Model')}ForSequenceRegression", (WithValueHead, family), members)
+    name = f"{backbone.__name__.removesuffix('Model')}ForSequenceRegression"
+    # transformers finds some checkpoints' renamings, such as Qwen2-VL's, by the name of the language model's class.
+    if not language.is_custom_code() and (steps := get_checkpoint_conversion_mapping(language.__name__)):
+        register_checkpoint_conversion_mapping(name, steps, overwrite=True)
+    return type(name, (WithValueHead, family), members)
 
 
 def head_settings(base: Any) -> dict[str, Any]:

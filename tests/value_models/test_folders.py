@@ -18,6 +18,7 @@ from openrlhf_actor.loading import LoadOptions, checkpoint
 from ..loading.helpers import stir_adapter, stock
 from ..oracle import weighted_sum
 from ..tiny import tiny_config
+from ..vision import vision_model
 from .oracle import assert_matches, batch, classifier, saved_classifier, values_of
 
 
@@ -45,6 +46,16 @@ def test_a_language_model_gets_a_small_new_head(language_model):
     weights = critic.model.state_dict()
     assert 0.5 / 33 < weights.pop("score.weight").std() < 1.5 / 33
     torch.testing.assert_close(weights, stock(language_model).model.state_dict(prefix="model."), atol=0, rtol=0)
+
+
+def test_a_checkpoint_whose_renamings_belong_to_its_language_models_class(tmp_path):
+    model, ids = vision_model("qwen2_5_vl"), torch.arange(3, 9)[None]
+    model.save_pretrained(tmp_path / "base")
+    critic = Critic(tmp_path / "base", bf16=False, init_value_head=True)
+    want = model.model(ids)[0][:, :-1] @ critic.model.score.weight[0]
+    critic.save_pretrained(tmp_path / "out")
+    for loaded in critic, Critic(tmp_path / "out", bf16=False, packing_samples=True):
+        torch.testing.assert_close(values_of(loaded, ids, torch.ones_like(ids)), want)
 
 
 def test_a_whole_model_reloads_here_and_in_transformers(language_model, tmp_path):
