@@ -1,6 +1,5 @@
 """OpenRLHF's training steps on a ring of two ranks, against the same steps on two data-parallel ranks."""
 
-import os
 import sys
 from contextlib import contextmanager
 from unittest import mock
@@ -12,10 +11,10 @@ import torch.distributed as dist
 from openrlhf_actor import Actor
 from openrlhf_actor.integrations.__main__ import main as launch
 
-from ..rollout.chat import WORDS
 from ..weights.folders import tensors_in
 from .harness import our_actor
-from .trainers import SCRIPTS, ppo_arguments, write_inputs
+from .trainers import SCRIPTS, write_inputs
+from .workers import dealt, fit_policy, ppo_arguments, ppo_options, ppo_worker, rollouts
 
 # Each optimizer step takes the same 8 samples, in two micro-batches on every rank.
 COMMON = "--train.batch_size 8 --ds.packing_samples --train.max_epochs 1"
@@ -85,50 +84,20 @@ def check_script_on_a_ring(script, extra, folder):
     assert_a_ring_changes_nothing(folder, train)
 
 
-def ppo_worker(kind, args, **options):
-    from openrlhf.utils import get_strategy
-
-    with mock.patch.dict(os.environ):
-        worker = kind(dist.get_world_size(), dist.get_rank(), "127.0.0.1", 1)  # never dialled: the group exists
-    worker.init_model_from_pretrained(get_strategy(args), args.actor.model_name_or_path, **options)
-    return worker
-
-
-def ppo_options(folder):
-    models = [f"--{role}.model_name_or_path={folder / 'base'}" for role in ("actor", "critic")]
-    return [*models, "--vllm.num_engines=1", "--vllm.sync_backend=gloo", "--actor.lr_warmup_ratio=0"]
-
-
 def check_ppo_on_a_ring(folder):
-    from openrlhf.trainer.ppo_utils.experience import Experience
     from openrlhf.trainer.ray.launcher import ReferenceModelActor
     from openrlhf.trainer.ray.ppo_actor import PolicyModelActor
 
     argv = f"--ds.zero_stage 3 --actor.adam.lr 1e-3 --actor.adam.eps {EPSILON} --rollout.temperature 0.8".split()
     argv += ["--actor.entropy_coef=0.01", "--algo.kl.use_loss", "--algo.kl.estimator=k3", *ppo_options(folder)]
+    argv += ["--actor.lr_warmup_ratio=0"]
 
     def train(own):
         with our_actor():
             args = ppo_arguments([*argv, *own])
             policy, reference = ppo_worker(PolicyModelActor, args, max_steps=100), ppo_worker(ReferenceModelActor, args)
-            # As OpenRLHF deals them: the ranks of a ring get the same samples.
-            rows = slice(None) if args.ds.ring_attn_size > 1 else slice(dist.get_rank(), None, 2)
-            generator = torch.Generator().manual_seed(0)
-            for _ in range(2):
-                sequences = torch.randint(2, len(WORDS), (8, 24), generator=generator)[rows]
-                sequences[:, :8] = 3
-                mask = (torch.arange(24) < torch.randint(10, 25, (8, 1), generator=generator)).long()[rows]
-                actions = mask[:, 1:].bool() & (torch.arange(23) >= 7)
-                experience = Experience(
-                    sequences=sequences,
-                    attention_mask=mask,
-                    action_mask=actions,
-                    action_log_probs=policy.forward(sequences, actions, mask),
-                    base_action_log_probs=reference.forward(sequences, actions, mask),
-                    advantages=torch.where(sequences[:, 1:] < 5, 0.5, -0.5) * actions,
-                )
-                policy.append(experience)
-                policy.fit(kl_ctl=0.05)
+            for seed in range(2):
+                fit_policy(policy, reference, dealt(policy, rollouts(seed)))
             policy.save_model()
 
     assert_a_ring_changes_nothing(folder, train)

@@ -1,6 +1,10 @@
-"""OpenRLHF's vLLM sync, from its policy worker to its own `WorkerWrap`. The transport and vLLM are stand-ins."""
+"""OpenRLHF's vLLM sync, from its policy worker to its own `WorkerWrap`.
+
+vLLM and the broadcast group are stand-ins, and so is CUDA IPC on the CPU.
+"""
 
 import sys
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -18,19 +22,18 @@ from ..rollout.chat import save_chat_model
 from ..tiny import tiny_model
 from ..weights.folders import assert_exports_what_it_saves, assert_holds, tensors_in
 from .harness import our_actor
-from .ring import ppo_options, ppo_worker
-from .trainers import ppo_arguments
+from .workers import ppo_arguments, ppo_options, ppo_worker
 
 
 class Engine:
     """Runs a remote call when its result is asked for, on the worker that OpenRLHF puts into vLLM."""
 
-    def __init__(self, card, wire, with_ray):
+    def __init__(self, card, device, wire, with_ray):
         from openrlhf.trainer.ray.vllm_worker_wrap import WorkerWrap
 
         self.card, self.loaded, self.last, self.resets = card, [], [], []
         self.worker = WorkerWrap()
-        self.worker.model_config, self.worker.device = SimpleNamespace(dtype=torch.bfloat16), torch.device("cpu", 0)
+        self.worker.model_config, self.worker.device = SimpleNamespace(dtype=torch.bfloat16), torch.device(device, 0)
         self.worker.model_runner = SimpleNamespace(model=SimpleNamespace(load_weights=self.load_weights))
         self.worker._model_update_group, self.worker._model_update_with_ray = wire, with_ray
         self.reset_prefix_cache = SimpleNamespace(remote=lambda: partial(self.resets.append, True))
@@ -38,14 +41,17 @@ class Engine:
             setattr(self, method, SimpleNamespace(remote=partial(partial, self.call, method)))
 
     def load_weights(self, weights):
-        self.loaded += weights
+        for name, tensor in weights:
+            assert tensor.device.type == self.worker.device.type
+            assert tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+            self.loaded.append((name, tensor.to("cpu", copy=True)))  # the sender may then reuse its memory
 
     def call(self, method, name, **header):
         self.last.append(header["empty_cache"])
-        empty = torch.empty
+        on_the_host = mock.patch("torch.empty", lambda shape, dtype, device: torch.zeros(shape, dtype=dtype))
         with (
             mock.patch("openrlhf.trainer.ray.utils.get_physical_gpu_id", lambda: self.card),
-            mock.patch("torch.empty", lambda shape, dtype, device: empty(shape, dtype=dtype)),
+            on_the_host if self.worker.device.type == "cpu" else nullcontext(),
             mock.patch("builtins.print"),
         ):
             getattr(self.worker, method)(name, **header)
@@ -75,28 +81,30 @@ def from_handle(values, dtype, *_):
     return torch.tensor(values).to(dtype)
 
 
-def sync(policy, route):
-    """Returns two engines, one for each rank's card, after one sync."""
+def sync(policy, route, device):
+    """Returns two engines, one for each rank's card, after one sync.
+
+    On a GPU the ranks share a card, so the engines, which live in rank 0's process, open rank 1's handles.
+    """
     from openrlhf.trainer.ray import ppo_actor
 
     wire, trainer, ray = Wire(2), policy.trainer, sys.modules["ray"]
-    trainer.vllm_engines = engines = [Engine(f"card {rank}", wire, route == "ray") for rank in range(2)]
+    cards = [f"card {rank}" if device == "cpu" else ppo_actor.get_physical_gpu_id() for rank in range(2)]
+    trainer.vllm_engines = engines = [Engine(card, device, wire, route == "ray") for card in cards]
     trainer._model_update_group, trainer.use_cuda_ipc = "openrlhf" if route == "ray" else wire, route == "ipc"
     trainer.args.vllm.sync_with_ray = route == "ray"
     sys.modules["ray.util.collective"] = SimpleNamespace(broadcast=wire.broadcast if route == "ray" else None)
-    with (
-        mock.patch.multiple(
-            ray, get=lambda calls: [call() for call in calls], util=sys.modules["ray.util"], create=True
-        ),
-        mock.patch.object(ppo_actor, "get_physical_gpu_id", lambda: f"card {dist.get_rank()}"),
-        mock.patch("torch.multiprocessing.reductions.reduce_tensor", handle_of),
-        mock.patch("torch.cuda.current_stream"),
-    ):
+    calls = {"get": lambda calls: [call() for call in calls], "util": sys.modules["ray.util"]}
+    with mock.patch.multiple(ray, **calls, create=True), ExitStack() as stack:
+        if device == "cpu":
+            stack.enter_context(mock.patch.object(ppo_actor, "get_physical_gpu_id", lambda: cards[dist.get_rank()]))
+            stack.enter_context(mock.patch("torch.multiprocessing.reductions.reduce_tensor", handle_of))
+            stack.enter_context(mock.patch("torch.cuda.current_stream"))
         policy.broadcast_to_vllm()
     return engines
 
 
-def check_sync(family, extra, folder):
+def check_sync(family, extra, folder, device="cpu"):
     from openrlhf.trainer.ray import ppo_actor
 
     if dist.get_rank() == 0:
@@ -114,7 +122,7 @@ def check_sync(family, extra, folder):
         name = "model.layers.0.self_attn.q_proj.weight"
         assert (tensors_in(folder / "merged")[name] - tensors_in(folder / "base")[name]).abs().max() > 0.02
         for route in "broadcast", "ray", "ipc":
-            for engine in sync(policy, route):
+            for engine in sync(policy, route, device):
                 if dist.get_rank() == 0:
                     assert_holds(folder / "merged", engine.loaded, torch.bfloat16)
                     assert engine.last == [False] * (len(engine.loaded) - 1) + [True]

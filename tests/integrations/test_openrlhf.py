@@ -22,6 +22,10 @@ TRAINERS = {
     "ppo": partial(check_ppo, ""),
     "ppo, ema": partial(check_ppo, "--train.enable_ema --train.ema_beta 0.5"),
 }
+SYNCS = {
+    "sync, lora, zero3": partial(check_sync, "mixtral", "--ds.zero_stage 3 --ds.lora.rank 4"),
+    "sync, qlora": partial(check_sync, "llama", "--ds.zero_stage 2 --ds.lora.rank 4 --ds.load_in_4bit"),
+}
 CASES = {
     "calls, dense": partial(check_calls, "llama", {}),
     "calls, lora": partial(check_calls, "qwen3", {"lora_rank": 4, "target_modules": "all-linear"}),
@@ -36,8 +40,7 @@ CASES = {
     "value models, ppo workers": check_workers,
     "value models, resuming with lora": check_resuming,
     "value models, train_rm": check_train_rm,
-    "sync, lora, zero3": partial(check_sync, "mixtral", "--ds.zero_stage 3 --ds.lora.rank 4"),
-    "sync, qlora": partial(check_sync, "llama", "--ds.zero_stage 2 --ds.lora.rank 4 --ds.load_in_4bit"),
+    **SYNCS,
     "sync, tensor parallel": check_tensor_parallel_sync,
     "export, fsdp2": check_sharded_export,
     "Trainer and accelerate, ddp": check_under_ddp,

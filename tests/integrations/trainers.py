@@ -1,11 +1,10 @@
 """OpenRLHF's SFT and DPO scripts and its PPO workers under ZeRO-3, once with its Actor and once with ours."""
 
 import json
-import os
 import random
 import runpy
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -18,6 +17,7 @@ from ..loading.helpers import stock
 from ..oracle import one_at_a_time
 from ..rollout.chat import WORDS, save_chat_model
 from .harness import our_actor, their_actor
+from .workers import fit_policy, ppo_arguments, ppo_options, ppo_worker, responses
 
 COMMON = "--ds.zero_stage 3 --train.micro_batch_size 2 --train.batch_size 4"
 THEIRS, OURS = ["--ds.attn_implementation=sdpa"], ["--ds.packing_samples"]  # ours keeps their default attention
@@ -100,46 +100,18 @@ def check_script(script, extra, folder, **overrides):
         assert_same_training(folder, got, want, adapter="lora" in extra)
 
 
-def ppo_arguments(argv):
-    """As the PPO script parses and completes them, up to its first use of Ray."""
-    started = mock.patch.object(sys.modules["ray"], "is_initialized", return_value=True)
-    stop = mock.patch("openrlhf.utils.get_strategy", side_effect=InterruptedError)
-    with started, stop as get_strategy, mock.patch.object(sys, "argv", ["ppo", *argv]), suppress(InterruptedError):
-        runpy.run_module("openrlhf.cli.train_ppo_ray", run_name="__main__")
-    return get_strategy.call_args.args[0]
-
-
 def run_ppo(argv):
     """Two rounds of what the PPO trainer asks of its policy and reference workers, on made-up rollouts."""
-    from openrlhf.trainer.ppo_utils.experience import Experience
     from openrlhf.trainer.ray.launcher import ReferenceModelActor
     from openrlhf.trainer.ray.ppo_actor import PolicyModelActor
-    from openrlhf.utils import get_strategy
 
     args = ppo_arguments(argv)
-    place = dist.get_world_size(), dist.get_rank(), "127.0.0.1", 1  # never dialled: the process group exists
-    with mock.patch.dict(os.environ):
-        policy, reference = PolicyModelActor(*place), ReferenceModelActor(*place)
-    policy.init_model_from_pretrained(get_strategy(args), args.actor.model_name_or_path, max_steps=100)
-    reference.init_model_from_pretrained(get_strategy(args), args.actor.model_name_or_path)
-
+    policy, reference = ppo_worker(PolicyModelActor, args, max_steps=100), ppo_worker(ReferenceModelActor, args)
     generator = torch.Generator().manual_seed(dist.get_rank())
     for _ in range(2):
         sequences = torch.randint(2, len(WORDS), (4, 24), generator=generator)
         sequences[:, :8] = sequences[0, :8]
-        mask = (torch.arange(24) < torch.tensor([[24], [19], [14], [22]])).long()
-        actions = mask[:, 1:].bool() & (torch.arange(23) >= 7)
-        experience = Experience(
-            sequences=sequences,
-            attention_mask=mask,
-            action_mask=actions,
-            action_log_probs=policy.forward(sequences, actions, mask),
-            base_action_log_probs=reference.forward(sequences, actions, mask),
-            # The loss stays near 1. At 6, OpenRLHF's own Actor differs by 0.03 between sdpa and eager attention.
-            advantages=torch.where(sequences[:, 1:] < 5, 0.5, -0.5) * actions,
-        )
-        policy.append(experience)
-        policy.fit(kl_ctl=0.05)  # calls training_step
+        fit_policy(policy, reference, responses(sequences, torch.tensor([[24], [19], [14], [22]])))
     policy.save_model()
 
 
@@ -147,8 +119,7 @@ def check_ppo(extra, folder):
     write_inputs(folder)
     argv = f"{COMMON} {extra} --actor.adam.lr 1e-3 --train.max_epochs 3 --rollout.temperature 0.8".split()
     argv += ["--actor.entropy_coef=0.01", "--algo.kl.use_loss", "--algo.kl.estimator=k3", "--actor.eps_clip=10"]
-    argv += ["--actor.gradient_checkpointing_enable", "--vllm.num_engines=1", "--vllm.sync_backend=gloo"]
-    argv += [f"--actor.model_name_or_path={folder / 'base'}", f"--critic.model_name_or_path={folder / 'base'}"]
+    argv += ["--actor.gradient_checkpointing_enable", *ppo_options(folder)]
     with their_actor(), recording(ours=False) as want:
         run_ppo([*argv, *THEIRS, f"--ckpt.output_dir={folder / 'theirs'}"])
     with our_actor(), recording(ours=True) as got:

@@ -14,11 +14,11 @@ from openrlhf_actor import Critic, RewardModel
 from openrlhf_actor.integrations import patch_openrlhf
 from openrlhf_actor.integrations.__main__ import main as launch
 
-from ..rollout.chat import WORDS
 from ..weights.folders import tensors_in
 from .harness import our_actor
-from .ring import EPSILON, RUNS, in_fp32, ppo_worker
-from .trainers import OURS, THEIRS, ppo_arguments, write_inputs
+from .ring import EPSILON, RUNS, in_fp32
+from .trainers import OURS, THEIRS, write_inputs
+from .workers import dealt, fit_critic, ppo_arguments, ppo_worker, rollouts
 
 MEAN, STD = 0.3, 1.7  # bf16 holds neither
 LAYOUTS = {
@@ -48,14 +48,6 @@ def write_reward_model(folder):
     dist.barrier()
 
 
-def rollouts(seed):
-    generator = torch.Generator().manual_seed(seed)
-    sequences = torch.randint(2, len(WORDS), (8, 24), generator=generator)
-    sequences[:, :8] = 3
-    mask = (torch.arange(24) < torch.randint(10, 25, (8, 1), generator=generator)).long()
-    return sequences, mask[:, 1:].bool() & (torch.arange(23) >= 7), mask
-
-
 def worker_arguments(folder, *argv):
     common = f"--train.batch_size 8 --train.max_epochs 1 --critic.adam.lr 1e-3 --critic.adam.eps {EPSILON}".split()
     common += ["--critic.lr_warmup_ratio=0", "--critic.save_value_network", "--reward.normalize_enable"]
@@ -65,16 +57,8 @@ def worker_arguments(folder, *argv):
 
 
 def fit(critic, seed):
-    """One optimizer step on 8 samples. The ranks of a ring get the same ones."""
-    from openrlhf.trainer.ppo_utils.experience import Experience
-
-    rows = slice(None) if critic.strategy.ring_attn_size > 1 else slice(dist.get_rank(), None, 2)
-    sequences, actions, mask = (tensor[rows] for tensor in rollouts(seed))
-    values, returns = critic.forward(sequences, actions, mask), torch.where(sequences[:, :-1] < 5, 0.5, -0.5) * actions
-    critic.append(
-        Experience(sequences=sequences, attention_mask=mask, action_mask=actions, values=values, returns=returns)
-    )
-    critic.fit()  # calls training_step
+    """One optimizer step on 8 samples."""
+    fit_critic(critic, dealt(critic, rollouts(seed)))
 
 
 def with_statistics(model):
@@ -172,6 +156,20 @@ def check_resuming(folder):
     loaded = Critic(folder / "lora_critic", normalize_reward=True, packing_samples=True)
     assert (loaded.config.mean, loaded.config.std) == (0.5, STD)
     torch.testing.assert_close(loaded.eval()(*batch), want, atol=1e-5, rtol=0)
+
+
+def check_offloaded_rewards(folder):
+    """In bf16. The rewards are the same when the weights rest on the host, also once ZeRO-3 prefetches them."""
+    from openrlhf.trainer.ray.launcher import RewardModelActor
+
+    write_reward_model(folder)
+    rewards = []
+    for extra in [], ["--reward.offload"]:
+        with our_value_models():
+            worker = ppo_worker(RewardModelActor, worker_arguments(folder, *OURS, "--ds.zero_stage=3", *extra))
+            rewards.append([worker.forward(sequences, mask) for sequences, _, mask in map(rollouts, range(3))])
+    assert {p.ds_tensor.device.type for p in worker.model.parameters()} == {"cpu"}
+    torch.testing.assert_close(*rewards, atol=0, rtol=0)
 
 
 @contextmanager

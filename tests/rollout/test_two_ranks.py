@@ -222,6 +222,7 @@ CASES = {
 }
 SLOW = {f"{e}, within a step": partial(check_between_the_parts_of_a_step, e) for e in ("tight zero3", "fsdp1", "fsdp2")}
 SLOW |= {f"{engine}, compiled": partial(check_compiled, engine) for engine in ("ddp", "fsdp1 flat")}
+SLOW |= value_models.IN_BF16
 
 
 @pytest.fixture(scope="module")

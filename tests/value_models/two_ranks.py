@@ -9,8 +9,8 @@ from openrlhf_actor import Critic, RewardModel
 
 from ..distributed.engines import ds_config, optimizer, wrap
 from ..distributed.training import parameters, update_error
-from ..loading.helpers import saved
-from ..oracle import MODES, weighted_sum
+from ..loading.helpers import saved, stir_adapter
+from ..oracle import MODES, gradient_error, weighted_sum
 from .oracle import batch, classifier, expected, saved_classifier, values_of
 
 
@@ -58,7 +58,67 @@ def check_training(kind, engine, folder, ring=False, new_head=False, **options):
     torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
 
 
+def check_bf16(kind, engine, folder, device="cpu", ring=False, **options):
+    """Two steps in a bf16 engine. Values and gradients may be twice as far from fp32 as the stock model's in bf16."""
+    from deepspeed.utils import safe_get_full_grad
+
+    base, rank, sections = folder / "base", dist.get_rank(), {"bf16": {"enabled": True}}
+    if rank == 0:
+        saved_classifier(base, hidden_size=64, intermediate_size=128, head_dim=16)  # whole blocks of 4-bit weights
+    dist.barrier()
+    model = kind(base, ds_config=ds_config(engine, **sections), **options).train()
+    stir_adapter(model.model.get_decoder(), 0.03)
+    model.gradient_checkpointing_enable()
+    wrap(model, engine, device, **sections)
+    batches = [batch()] * 2 if ring else [[tensor[rows] for tensor in batch()] for rows in ([0, 1, 2, 6], [3, 5, 7])]
+    mine, group = [tensor.to(device) for tensor in batches[rank]], dist.group.WORLD if ring else None
+
+    def as_saved(name, dtype):
+        """The stock model's results on this rank, its value at every token, and the gradients of the mean loss."""
+        folders = (base, folder / name) if "lora_rank" in options else (folder / name,)
+        stock = classifier(*folders, dtype=torch.bfloat16)
+        for path, layer in model.model.module.named_modules():
+            if state := getattr(layer._parameters.get("weight"), "quant_state", None):
+                from bitsandbytes.functional import dequantize_4bit
+
+                stock.get_submodule(path).weight.data = dequantize_4bit(layer.weight.data, state).cpu()
+        for parameter in stock.parameters():
+            parameter.data = parameter.data.to(dtype)
+        values = [expected(kind, stock, *tensors) for tensors in batches]
+        (sum(map(weighted_sum, values)) / 2).backward()
+        assert torch.equal(stock.score.weight, classifier(base).score.weight.bfloat16().to(dtype)) == (name == "first")
+        grads = {name: p.grad for name, p in stock.named_parameters() if p.requires_grad}
+        return values[rank], expected(Critic, stock, *batch()), grads
+
+    seen = []
+    for step in "first", "second":
+        model.save_pretrained(folder / step)
+        want, tokens, exact = as_saved(step, torch.float32)
+        _, rounded_tokens, rounded = as_saved(step, torch.bfloat16)
+        usual = _size(rounded_tokens - tokens)  # a few rewards are too few to tell it
+        got = values_of(model, *mine, ring_attn_group=group)
+        model.model.backward(weighted_sum(got))
+        grads = {n: safe_get_full_grad(p).cpu() for n, p in model.model.module.named_parameters() if p.requires_grad}
+        model.model.step()
+        assert got.dtype == torch.float32 and not torch.equal(got, got.bfloat16().float())
+        assert _size(got.cpu() - want) < 2 * usual
+        assert gradient_error(grads, exact) < 2 * gradient_error(rounded, exact)
+        seen.append(got)
+    assert _size(seen[1] - seen[0]) > 10 * usual
+
+
+def _size(errors):
+    """The root mean square, without the padding."""
+    return errors[errors != 0].square().mean().sqrt().item()
+
+
 SHARED = MODES["shared"]
+LORA = {"lora_rank": 4, "target_modules": "all-linear"}
+IN_BF16 = {
+    "critic, bf16, zero3, ring": partial(check_bf16, Critic, "zero3", ring=True, **SHARED),
+    "critic, bf16, zero2, qlora": partial(check_bf16, Critic, "zero2", load_in_4bit=True, **LORA, **SHARED),
+    "reward model, bf16, zero3, lora": partial(check_bf16, RewardModel, "zero3", **LORA),
+}
 CASES = {
     "critic, zero3, new head": partial(check_training, Critic, "zero3", new_head=True),
     "critic, zero3, lora, ring": partial(
