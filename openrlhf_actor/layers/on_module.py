@@ -30,6 +30,11 @@ def set_forward(module: nn.Module, forward: Any) -> None:
     vars(module)[_slot(module)] = forward.__call__
 
 
+def forward_switch(module: nn.Module, forward: Any) -> tuple[nn.Module, str, Any]:
+    """`set_forward` for a block, as `switched` takes it."""
+    return module, _slot(module), forward.__call__
+
+
 def add_forward(module: nn.Module, kind: type[OnModule]) -> None:
     """Puts a `kind` around the module's `forward`, unless one is there."""
     if not has_forward(module, kind):

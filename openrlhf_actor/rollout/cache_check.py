@@ -13,6 +13,7 @@ from ..hf.unwrap import base_model
 from ..layers import attention
 from ..layers.metadata import CannotPack
 from ..layout.upload import upload
+from ..ops.recurrent.backends import MissingKernels
 from ..probe import Capabilities, is_coarse, probe, probe_tokens
 from .engine import Engine
 from .hf_generate import decode
@@ -71,12 +72,15 @@ def check_engine(engine: Engine) -> None:
         raise
     except CannotPack as reason:
         findings.cannot_serve = str(reason)
+    except MissingKernels as error:
+        findings.cannot_serve = error.reason
     except Exception as error:  # a model's own code may do anything with an attention that it was not loaded with
         findings.cannot_serve = f"a trial run raised {type(error).__name__} ({error})"
     else:
         if not _agree(capabilities, torch.stack(got), plain):
             findings.cannot_serve = "a trial run gave other logits than its own forward"
-        findings.slot_bytes = cache.slot_bytes
+        findings.slot_bytes = max(1, cache.slot_bytes)  # a model may have no attention
+        findings.state_bytes = cache.mixers.row_bytes
     finally:
         cache.close()
 

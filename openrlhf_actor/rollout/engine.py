@@ -14,7 +14,9 @@ from .. import logs
 from ..hf.structure import model_name, text_config
 from ..hf.unwrap import base_model
 from ..layers import attention
+from ..layers.attention import mixers
 from ..layers.attention.interface import NAME
+from ..layers.compile import own_forward
 from ..layers.metadata import AttentionMetadata
 from ..layers.switches import Switches, switched
 from ..layout import Batch, pack
@@ -42,6 +44,7 @@ class Findings:
     cannot_serve: str | None = None
     cannot_compile: str | None = None
     slot_bytes: int = 0  # 0 until the engine has been checked
+    state_bytes: int = 0  # that each row takes in a hybrid model's mixers
     captures: dict[Any, bool] = field(default_factory=dict)  # whether each form of the step can be captured
 
 
@@ -73,20 +76,21 @@ class Engine:
     routes: Routes | None = None
 
     def attending(self) -> AbstractContextManager[None]:
-        """A block in which the model has this package's attention, whichever it is trained with."""
+        """A block in which the model has this package's attention and mixers, whichever it is trained with."""
         attention.register()
         base = base_model(self.capabilities.model)
         configs = [base.config] if text_config(base) is base.config else [base.config, text_config(base)]
-        return switched([(config, "_attn_implementation_internal", NAME) for config in configs])
+        switches: Switches = [(config, "_attn_implementation_internal", NAME) for config in configs]
+        return switched(switches + (mixers.switches(base) if attention.special_layers(base) else []))
 
     def prefill(self, prompts: list[Indices], cache: KVCache, most_tokens: int) -> Tensor:
-        """Stores the prompts' keys and values, and returns the logits (prompts, V) after each."""
+        """Stores the prompts in the cache, and returns the logits (prompts, V) after each."""
         logits = []
         for first, last in chunks([len(prompt) for prompt in prompts], most_tokens):
             tokens, bounds = np.concatenate(prompts[first:last]), cache.prompt_starts[first : last + 1]
             batch = Batch((1, len(tokens)), tokens, np.arange(len(tokens)), bounds - bounds[0], tokens[:0])
             layout: Any = pack(batch, share=None)
-            metadata = Prefilling(layout, self.device, self.implementation, cache, int(bounds[0]))
+            metadata = Prefilling(layout, self.device, self.implementation, cache, first)
             arrays = layout.input_ids, layout.position_ids, layout.packed_index[batch.bounds[1:] - 1]
             with nullcontext() if self.routes is None else self.routes.prefilling(layout.packed_index):
                 logits.append(self._forward(metadata, *(upload(array, self.device) for array in arrays)))
@@ -94,20 +98,13 @@ class Engine:
 
     def decode(self, tokens: Tensor, cache: KVCache, spans: Tensor) -> Tensor:
         """Stores one more token (B,) of each row, moves `spans` on, and returns the logits (B, V) after it."""
-        try:
-            with switched(self.compiled_layers):
-                positions = spans[None, :, POSITION].clone(memory_format=torch.contiguous_format)
-                logits = self._forward(Decoding(cache, spans), tokens[None], positions)
-        except compiled.CompileErrors as error:
-            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-            if self.must_compile:
-                raise RuntimeError(
-                    f"compile_layers=True, but {model_name(self.capabilities.model)}'s layers do not compile for "
-                    f"decoding ({reason}); pass None or False."
-                ) from error
-            self.findings.cannot_compile, self.compiled_layers = f"compiling failed ({reason})", []
-            logs.report(f"Decoding: plain layers. Not compiled: {self.findings.cannot_compile}.")
-            return self.decode(tokens, cache, spans)
+        switches = [
+            (module, name, partial(self._compiled_or_plain, module, value) if name == "forward" else value)
+            for module, name, value in self.compiled_layers
+        ]
+        with switched(switches):
+            positions = spans[None, :, POSITION].clone(memory_format=torch.contiguous_format)
+            logits = self._forward(Decoding(cache, spans), tokens[None], positions)
         spans[:, POSITION].add_(1)
         return logits
 
@@ -147,6 +144,22 @@ class Engine:
                     step(rows)
                     replay = self._capture(graphs, partial(step, rows), left - 1)
             column = stop
+
+    def _compiled_or_plain(self, layer: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A step goes on from a layer that does not compile. Run anew, it would advance the states before it twice."""
+        try:
+            if self.compiled_layers:
+                return run(*args, **kwargs)
+        except compiled.CompileErrors as error:
+            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            if self.must_compile:
+                raise RuntimeError(
+                    f"compile_layers=True, but {model_name(self.capabilities.model)}'s layers do not compile for "
+                    f"decoding ({reason}); pass None or False."
+                ) from error
+            self.findings.cannot_compile, self.compiled_layers = f"compiling failed ({reason})", []
+            logs.report(f"Decoding: plain layers. Not compiled: {self.findings.cannot_compile}.")
+        return own_forward(type(layer).forward)(layer, *args, **kwargs)
 
     def _forward(self, metadata: AttentionMetadata, ids: Tensor, positions: Tensor, rows: Tensor | None = None) -> Any:
         """The logits (M, V) of a packed row (1, N), at the positions `rows` or at all."""

@@ -1,5 +1,6 @@
 """Prompts with images: their check, and how the engine and transformers' loop are given them."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,11 +145,12 @@ class ImageEngine(Engine):
         for first, last in chunks([len(prompt) for prompt in prompts], most_tokens):
             batch, packed = self.images.of_prompts(self._numbers[first:last], merge=True)
             layout = pack(packed.distinguish(batch), share=None)
-            start, spans = int(cache.prompt_starts[first]), packed.bidirectional_spans(layout)
-            metadata = Prefilling(layout, self.device, self.implementation, cache, start, spans)
+            spans = packed.bidirectional_spans(layout)
+            metadata = Prefilling(layout, self.device, self.implementation, cache, first, spans)
             inputs, _, selection = packed.lay_out(self.capabilities, layout, None, self.device)
             rows = upload(layout.packed_index[batch.bounds[1:] - 1], self.device)
-            with selecting(self.capabilities.model, selection):
+            recording = nullcontext() if self.routes is None else self.routes.prefilling(layout.packed_index)
+            with selecting(self.capabilities.model, selection), recording:
                 logits.append(self._call(metadata, inputs, rows))
         return torch.cat(logits)
 

@@ -1,4 +1,6 @@
-"""The keys and values of a wave, and the two kinds of metadata through which attention fills and reads them."""
+"""The cache of a wave, and the two kinds of metadata through which attention and the mixers fill and read it."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,9 @@ from ..layout import Layout
 from ..layout.batch import Indices, offsets
 from ..layout.upload import upload
 from ..ops.attention import Options
-from ..ops.attention.decode import decode_attention
+from ..ops.attention.decode import POSITION, RESPONSE_START, decode_attention
+from ..ops.recurrent.decode import decode_convolution, decode_recurrence
+from .state_cache import StateCache, StateWriter
 
 
 class LayerCache:
@@ -30,7 +34,8 @@ class KVCache:
 
     def __init__(self, prompt_lengths: Indices, prompt_of_row: Indices, room: int) -> None:
         self.layers: list[LayerCache] = []
-        self.prompt_starts = offsets(prompt_lengths)
+        self.mixers = StateCache(prompt_of_row)
+        self.prompt_starts, self._room = offsets(prompt_lengths), room
         response_starts = self.prompt_starts[-1] + room * np.arange(len(prompt_of_row))
         self.slots = int(response_starts[-1]) + room
         lengths = prompt_lengths[prompt_of_row]
@@ -43,10 +48,15 @@ class KVCache:
             self.layers[index - 1].next, self.layers[index].next = self.layers[index], self.layers[0]
         return self.layers[index]
 
+    def rows_of(self, spans: Tensor) -> Tensor:
+        """(B,) the number in the wave of each row of `spans`, whichever rows have been dropped."""
+        return (spans[:, RESPONSE_START] - int(self.prompt_starts[-1])) // self._room
+
     def close(self) -> None:
         """Frees the memory now. The ring would keep it until the next garbage collection."""
         for layer in self.layers:
             vars(layer).clear()
+        self.mixers.close()
 
     @property
     def slot_bytes(self) -> int:
@@ -54,7 +64,7 @@ class KVCache:
 
 
 class Prefilling(AttentionMetadata):
-    """Attention over packed prompts, which also stores their keys and values from slot `start` on."""
+    """For packed prompts, which are the wave's from number `first` on. It also stores what decoding needs of them."""
 
     def __init__(
         self,
@@ -62,13 +72,14 @@ class Prefilling(AttentionMetadata):
         device: torch.device,
         implementation: str | None,
         cache: KVCache,
-        start: int,
+        first: int,
         bidirectional: Indices | None = None,
     ) -> None:
         super().__init__(layout.segments, device, implementation, spans=bidirectional)
-        self._cache, self._calls = cache, 0
+        self._cache, self._calls, start = cache, 0, int(cache.prompt_starts[first])
         self._tokens = upload(layout.packed_index, device)  # prompts may share a prefix, which was computed once
         self._slots = slice(start, start + len(self._tokens))
+        self._mixers = StateWriter(cache.mixers, layout, first)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None = None) -> Tensor:
         layer = self._cache.layer(self._calls, k, v)
@@ -77,14 +88,37 @@ class Prefilling(AttentionMetadata):
         torch.index_select(v, 0, self._tokens, out=layer.values[self._slots])
         return super().attend(q, k, v, options, sinks)
 
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
+        self._mixers.keep_windows(x, weight.shape[1])
+        return super().convolve(x, weight, bias, activate)
+
+    def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None) -> Tensor:
+        return self._mixers.recur(q, k, v, g, beta, self.tree)
+
 
 class Decoding(AttentionMetadata):
-    """Attention of one new token in each row over the cache."""
+    """For one new token in each row, which continues from the cache."""
 
     def __init__(self, cache: KVCache, spans: Tensor) -> None:
-        self.layer, self.spans = cache.layers[0], spans
+        rings: list[list[Any]] = [cache.layers, cache.mixers.windows, cache.mixers.states]
+        self.layer, self.window, self.state = (next(iter(ring), None) for ring in rings)
+        self.spans, self._cache = spans, cache
         torch._dynamo.maybe_mark_dynamic(spans, 0)
+
+    def prepare_tree(self) -> None:
+        self.wave_rows = self._cache.rows_of(self.spans)
+        self.positions = self.spans[:, POSITION].clone(memory_format=torch.contiguous_format)
+        for tensor in self.wave_rows, self.positions:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None = None) -> Tensor:
         layer, self.layer = self.layer, self.layer.next
         return decode_attention(q, k, v, layer.keys, layer.values, self.spans, options, sinks)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
+        window, self.window = self.window, self.window.next
+        return decode_convolution(x, weight, bias, window.by_row, self.wave_rows, self.positions, activate)
+
+    def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None) -> Tensor:
+        state, self.state = self.state, self.state.next
+        return decode_recurrence(q, k, v, g, beta, state.by_row, self.wave_rows)

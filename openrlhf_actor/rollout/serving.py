@@ -14,7 +14,8 @@ from ..distributed.sharding import Sharding
 from ..hf.hooks import user_keys
 from ..hf.structure import decoder_layers, expert_blocks, text_config
 from ..hf.unwrap import base_model, evaluating, outermost
-from ..layers import lm_head
+from ..layers import attention, lm_head
+from ..layers.attention import mixers
 from ..layers.switches import all_modules, switched
 from ..layout import Batch
 from ..ops.attention import IMPLEMENTATIONS
@@ -29,7 +30,6 @@ from .routes import Routes
 from .sampling import Draws
 from .stopping import Stops
 
-_SERVED_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 _ACTIVATIONS = 48  # that are alive at once in a layer, for each token, in units of the hidden size
 _ENCODER_ACTIVATIONS = 16  # likewise in a visual encoder
 _LOGIT_COPIES = 8  # in fp32: four in a plain step, and as many in the graphs' own memory
@@ -97,15 +97,11 @@ def _on_any_rank(call: Call, reason: str | None) -> str | None:
 def _why_cannot_serve(call: Call) -> str | None:
     """What rules the engine out before it is tried."""
     model, capabilities, sharding = call.model, call.capabilities, call.sharding
-    base = base_model(model)
-    config, modules = text_config(base), all_modules(model)
-    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
-    if others := sorted(set(kinds) - _SERVED_LAYERS):
+    base, modules = base_model(model), all_modules(model)
+    if others := sorted(attention.special_layers(base) - mixers.LAYER_TYPES):
         return f"it has layers of type {others}"
-    if call.images is not None and call.routes is not None:
-        return "it does not record the routes of prompts with images"
-    if not base._can_set_attn_implementation():
-        return "it does not use transformers' attention interface"
+    if reason := attention.why_cannot_pack(base):
+        return reason
     everywhere: Any = nn.modules.module
     tables = [everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks]
     tables += [table for module in modules for table in (module._forward_hooks, module._forward_pre_hooks)]
@@ -126,7 +122,7 @@ def _why_cannot_serve(call: Call) -> str | None:
 def _costs(call: Call, findings: Findings) -> waves.Costs:
     base, request = base_model(call.capabilities.model), call.request
     table = next(base.get_input_embeddings().parameters())
-    row = _LOGIT_COPIES * 4 * (call.capabilities.limits.labels or len(table))
+    row = _LOGIT_COPIES * 4 * (call.capabilities.limits.labels or len(table)) + findings.state_bytes
     token = _ACTIVATIONS * _hidden_size(call) * table.element_size()
     if call.images is not None:
         token = max(token, _ENCODER_ACTIVATIONS * call.images.encoder_width * table.element_size())

@@ -44,7 +44,7 @@ class Costs:
 
     slot: int  # in the cache, for each token of a prompt or a response
     token: int  # in one layer's activations, for each token of a forward
-    row: int  # in logits and sampling
+    row: int  # in logits, sampling and a hybrid model's states
     new_tokens: int
 
     def of(self, lengths: Indices, n: int) -> int:

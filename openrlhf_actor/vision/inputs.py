@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..checks import check_tensor
 from ..hf.placeholders import Disguised
 from ..hf.structure import has_vision, model_name
 from ..hf.unwrap import base_model
@@ -56,7 +57,8 @@ def check_keywords(model: nn.Module, inputs: dict[str, Any], call: str) -> dict[
         raise TypeError(
             f"{call}() got unexpected keywords {unknown}; {model_name(model)} takes {sorted(_keywords(base))}."
         )
-    return {name: value for name, value in inputs.items() if value is not None}
+    given = {name: value for name, value in inputs.items() if value is not None}
+    return given | {name: check_tensor(name, given[name]) for name in PER_TOKEN if name in given}
 
 
 def _packable(base: Any, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:
         pytest.param("tests/ops/logprobs", 141, id="logprobs"),
         pytest.param("tests/ops/attention", 9, id="attention"),
         pytest.param("tests/ops/test_nucleus.py tests/ops/test_linears.py", 8, id="sampling"),
+        pytest.param("tests/ops/recurrent/test_decode.py", 8, id="recurrent", marks=pytest.mark.slow),
         pytest.param(
             "tests/scoring/test_real_weights.py", 4, id="real-weights", marks=[pytest.mark.hub, pytest.mark.slow]
         ),

@@ -14,7 +14,7 @@ from ..tiny import tiny_model, twin_models
 from .oracle import assert_greedy, assert_log_probs, greedy, on_path, ragged_prompts, served_by
 
 PACKABLE = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "qwen3_moe", "deepseek_v3"]
-UNPACKABLE = ["bloom", "falcon", "mamba", "qwen3_next", "llama4_text"]
+UNPACKABLE = ["bloom", "falcon", "mamba", "llama4_text"]
 
 
 @pytest.mark.parametrize(

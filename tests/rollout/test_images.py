@@ -14,11 +14,11 @@ from ..tiny import tiny_model
 from ..vision import CONFIGS, END, IMAGE, ROWS, VIDEO, collate, stock_scores, vision_model
 from .oracle import on_path, served_by
 
-IN_CI = [("qwen3_vl", "engine"), ("gemma3", "engine"), ("gemma3", "loop"), ("qwen3_5", "loop")]
+IN_CI = [("qwen3_vl", "engine"), ("gemma3", "engine"), ("gemma3", "loop"), ("qwen3_5", "engine")]
 CASES = [
     pytest.param(family, path, marks=() if (family, path) in IN_CI else pytest.mark.slow)
     for family in CONFIGS
-    for path in (["loop"] if family.startswith("qwen3_5") else ["engine", "loop"])
+    for path in ("engine", "loop")
 ]
 
 
@@ -50,7 +50,9 @@ def test_responses_follow_the_stock_model(family, path):
     assert_sampled_from(stock, actor, [[5, 6, 7], [8]], n=1)  # text, after images
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", pytest.param("gemma3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3", "qwen3_5"))]
+)
 def test_in_waves_with_short_prefills_and_rows_that_end_early(family):
     actor, stock = Actor(vision_model(family, attention=None), packing_samples=True), vision_model(family)
     eos = generate(actor, family, ROWS, do_sample=False).sequences[[0, 3], [-4, -3]].tolist()
@@ -70,7 +72,7 @@ def test_with_an_adapter_in_the_encoder_and_the_language_model(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
 def test_a_long_prompt_and_its_image_are_prefilled_once(family):
     actor, stock = Actor(vision_model(family, attention=None)), vision_model(family)
     rows = [[*range(3, 133), name, last] for name, last in [("a", 5), ("a", 6), ("b", 5)]]
@@ -85,7 +87,7 @@ def test_a_long_prompt_and_its_image_are_prefilled_once(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["engine", "loop"])
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3", "idefics3"])
 def test_forward_reproduces_a_rollout_that_sampled_placeholders(family, path):
     actor = on_path(Actor(vision_model(family, attention=None), packing_samples=True), path)
     rows, others = ROWS[:4], [token for token in range(150) if token not in (7, 8, 9, END, IMAGE)]
@@ -105,8 +107,22 @@ def assert_routes_are_forwards(actor, rows, stock):
 
 
 @pytest.mark.slow
-def test_the_routes_of_prompts_with_images_are_recorded():
-    assert_routes_are_forwards(Actor(vision_model("qwen3_5_moe", attention=None)), ROWS, vision_model("qwen3_5_moe"))
+@pytest.mark.parametrize("path", ["engine", "loop"])
+def test_the_routes_of_prompts_with_images_are_recorded(path):
+    actor = on_path(Actor(vision_model("qwen3_5_moe", attention=None)), path)
+    with served_by(path), mock.patch.object(waves, "PREFILL_TOKENS", 40):
+        assert_routes_are_forwards(actor, ROWS, vision_model("qwen3_5_moe"))
+
+
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize(("family", "marks"), [("qwen3_vl", "mm_token_type_ids"), ("gemma3", "token_type_ids")])
+def test_marks_in_a_list_are_refused(family, marks, packing):
+    actor, (ids, mask, inputs) = Actor(vision_model(family), packing_samples=packing), collate(family, [[5, "a", 6]])
+    inputs[marks] = inputs[marks].tolist()
+    with pytest.raises(TypeError, match=f"^{marks} has type list; pass a torch.Tensor"):
+        actor.generate(ids, mask, max_new_tokens=1, **inputs)
+    with pytest.raises(TypeError, match=f"^{marks} has type list; pass a torch.Tensor"):
+        actor(ids, mask[:, -1:], mask, **inputs)
 
 
 def test_placeholders_without_their_images_are_refused():

@@ -23,9 +23,7 @@ def wrong_share(rollout, stock):
     return float((rollout.routed_experts.sort().values != want.sort().values).any(3).sum() / mask.sum())
 
 
-@pytest.mark.parametrize(
-    ("family", "path"), [*((name, "loop" if "3_5" in name else "engine") for name in FAMILIES), ("mixtral", "loop")]
-)
+@pytest.mark.parametrize(("family", "path"), [*((name, "engine") for name in FAMILIES), ("mixtral", "loop")])
 def test_every_family_records_what_forward_replays(family, path, device):
     ours, stock = twin_models(family, device, **FAMILIES[family])
     actor = on_path(Actor(ours), path)

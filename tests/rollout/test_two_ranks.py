@@ -223,6 +223,13 @@ CASES = {
 SLOW = {f"{e}, within a step": partial(check_between_the_parts_of_a_step, e) for e in ("tight zero3", "fsdp1", "fsdp2")}
 SLOW |= {f"{engine}, compiled": partial(check_compiled, engine) for engine in ("ddp", "fsdp1 flat")}
 SLOW |= value_models.IN_BF16
+HYBRIDS = {
+    "zero3": Recipe("qwen3_5_text"),
+    "fsdp2": Recipe("qwen3_next", options=PACKED),
+    "fsdp1": Recipe("qwen3_5_text", options=PACKED),
+    "fsdp1 flat": Recipe("qwen3_5_text", lora=["in_proj_qkv", "out_proj"]),
+}
+SLOW |= {f"{engine}, hybrid": partial(check_generate, engine, recipe) for engine, recipe in HYBRIDS.items()}
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 
 from .interface import packed_masks, register
 from .mixers import PackingForward, first_mixer
-from .switch import check_choice, install, is_installed, uninstall
+from .switch import check_choice, install, is_installed, special_layers, uninstall, why_cannot_pack
 
 __all__ = [
     "PackingForward",
@@ -12,5 +12,7 @@ __all__ = [
     "is_installed",
     "packed_masks",
     "register",
+    "special_layers",
     "uninstall",
+    "why_cannot_pack",
 ]

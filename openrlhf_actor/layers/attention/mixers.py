@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ...hf.structure import decoder_modules, text_config
 from ..metadata import CannotPack, PackedMask
-from ..on_module import OnModule, forwards, has_forward, remove_forward, set_forward
+from ..on_module import OnModule, forward_switch, forwards, has_forward, remove_forward, set_forward
 from ..rebind import global_names, rebound
+from ..switches import Switches
 from .interface import compression_mask, is_packing, recurrent_mask
 from .mixer_functions import CONVOLUTIONS, FUNCTIONS, RECURRENCES
 from .rows import in_rows
@@ -148,6 +149,13 @@ def install(model: Any) -> None:
         model.use_kernels = False  # this fails in a dry run, whose model has no device
     for module, kind in needs.items():
         set_forward(module, kind(module, text_config(model)))
+
+
+def switches(model: Any) -> Switches:
+    """What `install` would change, for a block in which neither `train()` nor `eval()` is called."""
+    needs = {module: _needed_by(module) for module in decoder_modules(model)}
+    missing = {module: kind for module, kind in needs.items() if kind and not has_forward(module, kind)}
+    return [forward_switch(module, kind(module, text_config(model))) for module, kind in missing.items()]
 
 
 def _is_from_the_hub(module: nn.Module, model: Any) -> bool:

@@ -13,15 +13,15 @@ _BEFORE = "_openrlhf_actor_previous_attention"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "moe", "mlp", "dense", "sparse"}
 
 
-def _special_layers(model: Any) -> set[str]:
+def special_layers(model: Any) -> set[str]:
     """The model's layer types other than plain attention and MLPs."""
     config = text_config(model)
     return set(getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []) - _PLAIN_LAYERS
 
 
-def _why_cannot_pack(model: Any) -> str | None:
+def why_cannot_pack(model: Any) -> str | None:
     """What the model's structure already rules out. Its behaviour is probed before the first forward."""
-    if (kinds := _special_layers(model)) and (reason := mixers.why_cannot_pack(model, kinds)):
+    if (kinds := special_layers(model)) and (reason := mixers.why_cannot_pack(model, kinds)):
         return reason
     if not model._can_set_attn_implementation():
         return "it does not use transformers' attention interface"
@@ -42,14 +42,14 @@ def check_choice(name: str | None, packing: bool) -> None:
 
 def install(model: Any, name: str | None, packing: bool) -> None:
     """Installs this package's attention where packing needs it or it is the better default, else sets `name`."""
-    reason = _why_cannot_pack(model)
+    reason = why_cannot_pack(model)
     if packing and reason:
         raise CannotPack(reason).about(model_name(model))
     # transformers runs a softcap or sinks eagerly, or leaves the softcap out.
     special = any(getattr(config, "attn_logit_softcapping", None) for config in configs(model)) or any(
         parameter.endswith(".sinks") for parameter, _ in model.named_parameters()
     )
-    plain = not reason and not _special_layers(model) and not model.config.sub_configs
+    plain = not reason and not special_layers(model) and not model.config.sub_configs
     if packing or (special and plain and name in (None, "sdpa")):
         register()
         vars(model).setdefault(_BEFORE, "eager" if special else model.config._attn_implementation)

@@ -24,6 +24,12 @@ _LENGTHS = (2, CHUNK + 3, 4000, 1)
 _Example = tuple[tuple[int, ...], torch.dtype] | None  # an argument's shape, but for its first axis, and its dtype
 
 
+class MissingKernels(ImportError):
+    """flash-linear-attention is needed, and does not import."""
+
+    reason = f"on a GPU its recurrent layers need flash-linear-attention's kernels; run {_INSTALL}"
+
+
 def run(name: str, *tensors: Any, sequences: Sequences, option: bool) -> tuple[Tensor, ...]:
     """Calls the function of reference.py with this name, or its kernel."""
     first = tensors[0]
@@ -47,7 +53,7 @@ def _load() -> Any:
     try:
         return importlib.import_module(".fla", __package__)
     except ImportError as error:
-        raise ImportError(
+        raise MissingKernels(
             f"On a GPU, packing this model needs flash-linear-attention's kernels, which do not import ({error}). "
             f"Run {_INSTALL}, or pass packing_samples=False."
         ) from error

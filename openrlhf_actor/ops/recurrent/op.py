@@ -8,13 +8,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...distributed.group import Ring
 from ..attention.shared_kv import sum_rows
 from . import backends
-from .tree import Levels, histories, levels, token_count
+from .tree import Indices, Levels, histories, levels, token_count
 
 
 def convolution(
@@ -50,8 +51,30 @@ def recurrence(
         tree: from `encode_tree`.
         ring: the `name` of the ring whose ranks hold the other tokens.
     """
+    return _RECURRENCE(_recurrence_inputs(q, k, v, g, beta), tree, ring, False)
+
+
+def recurrence_keeping_states(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, tree: Tensor, last_tokens: Indices, states: Tensor
+) -> Tensor:
+    """`recurrence` for a prefill: on one rank, uncompiled and without gradients.
+
+    It also fills the fp32 `states` (R, Hv, Dk, Dv) with those after the packed indices `last_tokens` (R,), each of
+    which ends a sample.
+    """
+    plan, finals = levels(tree, v.device), list[Tensor]()
+    with torch.no_grad(), torch.autocast(v.device.type, enabled=False):
+        out = _by_level(_recurrence_inputs(q, k, v, g, beta), plan, finals)
+    order = plan.last_tokens.argsort()
+    numbers = torch.from_numpy(order[np.searchsorted(plan.last_tokens, last_tokens, sorter=order)])
+    joined = finals[0] if len(finals) == 1 else torch.cat(finals)
+    torch.index_select(joined, 0, numbers.to(v.device, non_blocking=True), out=states)
+    return out.contiguous()
+
+
+def _recurrence_inputs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None) -> list[Tensor]:
     inputs = [v, q.to(v.dtype), k.to(v.dtype), g.float()]
-    return _RECURRENCE(inputs if beta is None else [*inputs, beta], tree, ring, False)
+    return inputs if beta is None else [*inputs, beta]
 
 
 def _convolve(inputs: list[Tensor], tree: Tensor, ring: Ring | None, activate: bool) -> Tensor:
@@ -80,8 +103,11 @@ def _recur(inputs: list[Tensor], tree: Tensor, ring: Ring | None, _: bool) -> Te
     return out[:, :heads] if missing else out
 
 
-def _by_level(inputs: list[Tensor], plan: Levels) -> Tensor:
-    """The recurrence over a whole tree: one launch for each level, from the final states of the one before."""
+def _by_level(inputs: list[Tensor], plan: Levels, finals: list[Tensor] | None = None) -> Tensor:
+    """The recurrence over a whole tree: one launch for each level, from the final states of the one before.
+
+    Each level's final states are appended to `finals`, if that is given.
+    """
     if plan.tokens is not None:
         inputs = [_Copies.apply(t, plan) for t in inputs]
     sizes = [sum(sequences.lengths) for sequences in plan.sequences]
@@ -89,9 +115,12 @@ def _by_level(inputs: list[Tensor], plan: Levels) -> Tensor:
     outs, state = [], None
     for (v, q, k, g, *beta), sequences, parents in zip(parts, plan.sequences, [*plan.parents, None], strict=True):
         tensors = q, k, v, g, beta[0] if beta else None, state
-        out, *final = backends.run("recurrence", *tensors, sequences=sequences, option=parents is not None)
+        keeps_states = parents is not None or finals is not None
+        out, *final = backends.run("recurrence", *tensors, sequences=sequences, option=keeps_states)
         outs.append(out)
-        state = final[0][parents] if final else None
+        state = None if parents is None else final[0][parents]
+        if finals is not None:
+            finals += final
     out = torch.cat(outs) if plan.parents else outs[0]
     return out if plan.first_copies is None else out.index_select(0, plan.first_copies)
 

@@ -34,10 +34,7 @@ def recurrence(
     output_final_state: bool,
 ) -> tuple[Tensor, ...]:
     """Returns (N, Hv, Dv) and, if asked, the final states. States are fp32 (S, Hv, Dk, Dv). See `op.recurrence`."""
-    q, k = (t.float().repeat_interleave(v.shape[1] // t.shape[1], 1) for t in (q, k))
-    if beta is not None:
-        q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
-        q = q * q.shape[2] ** -0.5
+    q, k = queries_and_keys(q, k, v.shape[1], normalize=beta is not None)
     if initial_state is None:
         initial_state = q.new_zeros(len(sequences.lengths), *k.shape[1:], v.shape[2])
     inputs = [q, k, v, g[..., None]] + ([] if beta is None else [beta[..., None]])
@@ -50,6 +47,15 @@ def recurrence(
         states.append(state)
     out = torch.cat(outs).to(v.dtype)
     return (out, torch.stack(states)) if output_final_state else (out,)
+
+
+def queries_and_keys(q: Tensor, k: Tensor, heads: int, normalize: bool) -> tuple[Tensor, Tensor]:
+    """Both in fp32 (N, heads, Dk) and, with `normalize`, at the lengths that the gated delta rule gives them."""
+    q, k = (t.float().repeat_interleave(heads // t.shape[1], 1) for t in (q, k))
+    if normalize:
+        q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
+        q = q * q.shape[2] ** -0.5
+    return q, k
 
 
 def _chunk(

@@ -35,6 +35,9 @@ class Levels(NamedTuple):
 
     sequences: list[Sequences]
     parents: list[Tensor]  # for each level but the first, (S,)
+    last_tokens: (
+        Indices  # the packed index at which each sequence of all levels ends. Every sample's end is among them.
+    )
     # The K tokens of all levels, end to end. None: they are the N tokens in packed order.
     tokens: Tensor | None = None
     order: Tensor | None = None  # the inverse: token t is at order[offsets[t] : offsets[t + 1]]
@@ -86,7 +89,7 @@ def _once_a_batch(plan: Callable[..., Plan]) -> Callable[..., Plan]:
 def levels(bounds: Indices, parents: Indices, ends: Indices, device: torch.device) -> Levels:
     """Arranges the whole tree into as few launches as pay."""
     if (parents < 0).all():
-        return Levels([sequences(np.diff(bounds), device)], [])
+        return Levels([sequences(np.diff(bounds), device)], [], bounds[1:] - 1)
     children: list[list[int]] = [[] for _ in range(len(parents) + 1)]  # the last are the roots
     for segment, parent in enumerate(parents.tolist()):
         children[parent].append(segment)
@@ -116,7 +119,8 @@ def levels(bounds: Indices, parents: Indices, ends: Indices, device: torch.devic
     tokens = _upload(np.concatenate(runs), device)
     in_order, order = tokens.sort(stable=True)
     offsets = torch.searchsorted(in_order, torch.arange(bounds[-1] + 1, device=device))
-    return Levels(launches, [_upload(s, device) for s in sources[1:]], tokens, order, offsets, order[offsets[:-1]])
+    starts_from, last_tokens = [_upload(s, device) for s in sources[1:]], np.array([run[-1] for run in runs])
+    return Levels(launches, starts_from, last_tokens, tokens, order, offsets, order[offsets[:-1]])
 
 
 @_once_a_batch
