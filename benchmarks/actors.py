@@ -55,6 +55,15 @@ class Baseline(openrlhf.models.Actor):
             return super().forward(sequences, action_mask, attention_mask, **options)
 
 
+def padded_baseline(model: Any) -> Any:
+    """OpenRLHF's Actor as it loads a model with images: padded, and without Liger."""
+    actor = openrlhf.models.Actor(_twin(model))
+    actor.packing_samples, actor.is_vlm, actor._vlm_config = False, True, model.config
+    actor.model.config.get_text_config().use_cache = False
+    actor.train().gradient_checkpointing_enable({"use_reentrant": False})
+    return actor
+
+
 def ours(model: nn.Module, lora: bool = False, keep_layers: int = 0, offload: bool = False, **options: Any) -> Actor:
     """With packing, checkpointing and Liger on, and nothing else set."""
     options |= {"lora_rank": 16, "target_modules": "all-linear"} if lora else {}

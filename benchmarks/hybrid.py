@@ -1,11 +1,12 @@
-"""Times a training step in Qwen3.5-2B's shape, beside the peers' recipes: `python -m benchmarks.hybrid`.
+"""Times training and sampling in Qwen3.5-2B's shape, beside the peers' recipes: `python -m benchmarks.hybrid`.
 
 It needs fla-core, whose kernels every contender uses. They take some minutes to tune themselves on their first call.
 """
 
 import argparse
+import gc
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,16 @@ from typing import Any
 import torch
 from fla.modules.causal_conv1d import causal_conv1d
 from torch import Tensor, nn
-from transformers import Qwen3_5TextConfig
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from openrlhf_actor import Actor
+from .actors import PACKAGES, Baseline, ours, padded_baseline, with_liger
+from .measure import RESULTS, busy_milliseconds, extra_gib, milliseconds, record
+from .models import qwen3_5_2b
+from .rollout import LOADS, N, gap, sample, timed
+from .workloads import Batch, score, train, with_images, workload
 
-from .actors import PACKAGES, Baseline, _twin, ours
-from .measure import RESULTS, extra_gib, milliseconds, record
-from .models import _random
-from .workloads import Batch, train, workload
-
-QWEN3_5_2B = {
-    "vocab_size": 248_320,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-    "tie_word_embeddings": True,
-}
+Row = dict[str, Any]
 
 
 def _give_the_peers_a_packed_convolution() -> None:
@@ -58,61 +47,79 @@ def tree_packed(model: nn.Module, batch: Batch) -> nn.Module:
     return actor
 
 
-def padded(model: nn.Module) -> Actor:
-    actor = Actor(_twin(model), use_liger_kernel=True).train()
-    actor.gradient_checkpointing_enable()
-    return actor
-
-
-def measure(model: nn.Module, load: str, rounds: int, save: Callable[[dict[str, Any]], None]) -> None:
+def steps(batch: Batch, contenders: dict[str, Callable[[], nn.Module]], rounds: int) -> Iterator[Row]:
     """`difference` is the mean distance of a contender's log-probs from the first's, which shows a wrong set-up."""
-    batch = workload(load, model.config.vocab_size)
-    contenders: dict[str, Callable[[], nn.Module]] = {
-        "default": partial(ours, model),  # first, so that the kernels are tuned as they are for a user
-        **({"share_prefixes=False": partial(ours, model, share_prefixes=False)} if load == "grouped" else {}),
-        "compile_layers=False": partial(ours, model, compile_layers=False),
-        "packing_samples=False": partial(padded, model),
-        "OpenRLHF": partial(Baseline, model),
-        "TRL": partial(tree_packed, model, batch),
-    }
     cases, rows, first = {}, {}, None
     for name, build in contenders.items():
-        row: dict[str, Any] = {"workload": load, "actor": name}
-        try:
-            actor = build()
-            with torch.no_grad():
-                log_probs = actor(*batch[:3])
-            first = log_probs if first is None else first
-            case = partial(train, actor, batch)
-            case()
-            row |= {"difference": round(float((log_probs - first)[batch.action_mask].abs().mean()), 4)}
-            rows[name], cases[name] = row | {"gib": extra_gib(case)}, case
-            print(rows[name], flush=True)
-        except Exception as error:
-            traceback.print_exc()
-            model.zero_grad()
-            save(row | {"error": repr(error)[:200]})
-    for name, ms in milliseconds(cases, rounds, 1).items():
-        save(rows[name] | {"ms": ms})
+        actor = build()
+        log_probs = score(actor, batch)
+        first = log_probs if first is None else first
+        cases[name] = partial(train, actor, batch)
+        cases[name]()
+        difference = round(float((log_probs - first)[batch.action_mask].abs().mean()), 4)
+        rows[name] = {"actor": name, "difference": difference, "gib": extra_gib(cases[name])}
+    times = milliseconds(cases, rounds, 1)
+    rows["default"]["busy_ms"] = busy_milliseconds(cases["default"])
+    return (rows[name] | {"ms": ms} for name, ms in times.items())
+
+
+def text(load: str, rounds: int) -> Iterator[Row]:
+    model = qwen3_5_2b()
+    batch = workload(load, model.config.vocab_size)
+    peers = {"OpenRLHF": partial(Baseline, model), "TRL": partial(tree_packed, model, batch)}
+    return steps(batch, {"default": partial(ours, model), **peers}, rounds)
+
+
+def images(rounds: int) -> Iterator[Row]:
+    model = qwen3_5_2b(vision=True)
+    batch = with_images(workload("grouped", model.config.text_config.vocab_size), model.config)
+    return steps(batch, {"default": partial(ours, model), "OpenRLHF": partial(padded_baseline, model)}, rounds)
+
+
+def sampling(rounds: int) -> Iterator[Row]:
+    """The peer is `generate`, since `generate_batch` keeps no recurrent state. It is timed once."""
+    model, load = qwen3_5_2b(), LOADS["64 rows"]
+    actor, peer = ours(model), with_liger(model).eval()
+
+    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])  # cuDNN plans anew for each length
+    def generate(new: int) -> None:
+        prompts = load.prompts(model.config.vocab_size)
+        options = {"do_sample": True, "top_k": 0, "num_return_sequences": N, "pad_token_id": 0, "eos_token_id": None}
+        peer.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=new, **options)
+
+    case = partial(sample, actor, model.config, load)
+    gaps = gap(actor, case())
+    generate(4)
+    yield {"actor": "default", "ms": milliseconds({0: case}, rounds, 1, False)[0], "gib": extra_gib(case), **gaps}
+    times = []
+    gib = extra_gib(lambda: times.append(timed(partial(generate, load.new))[0]))
+    yield {"actor": "generate", "ms": times[0], "gib": gib}
+
+
+WORKLOADS = {"grouped": partial(text, "grouped"), "long": partial(text, "long"), "images": images, "sampling": sampling}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=["grouped", "long"], default=["grouped", "long"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=RESULTS / "hybrid.json")
-    args = parser.parse_args()
-    rows = []
-
-    def save(row: dict[str, Any]) -> None:
-        print(row, flush=True)
-        rows.append(row)
-        record(args.out, rows, [*PACKAGES, "fla-core"], rounds=args.rounds)
-
+    args, rows, failed = parser.parse_args(), [], []
     _give_the_peers_a_packed_convolution()
-    model = _random(Qwen3_5TextConfig(**QWEN3_5_2B))
-    for load in args.workloads:
-        measure(model, load, args.rounds, save)
+    Baseline.exact_shapes = True
+    for name in args.workloads:
+        try:
+            for row in WORKLOADS[name](args.rounds):
+                rows.append({"workload": name, **row})
+                print(rows[-1], flush=True)
+                record(args.out, rows, [*PACKAGES, "fla-core"], rounds=args.rounds)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        gc.collect()
+        torch.cuda.empty_cache()
+    if failed:
+        raise SystemExit(f"These workloads failed: {failed}")
 
 
 if __name__ == "__main__":

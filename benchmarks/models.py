@@ -3,7 +3,15 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaConfig, Qwen2Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    Qwen2Config,
+    Qwen3_5Config,
+    Qwen3_5TextConfig,
+)
 
 QWEN_1_5B = {
     "vocab_size": 151_936,
@@ -22,16 +30,36 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+QWEN3_5_2B = {
+    "vocab_size": 248_320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+QWEN3_5_TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16, "out_hidden_size": 2048}
 
 
-def _random(config: Any) -> Any:
+def _random(config: Any, kind: Any = AutoModelForCausalLM) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return kind.from_config(config, dtype=torch.bfloat16)
 
 
 def qwen_1_5b(**changes: int) -> Any:
     return _random(Qwen2Config(**QWEN_1_5B | changes))
+
+
+def qwen3_5_2b(vision: bool = False) -> Any:
+    if not vision:
+        return _random(Qwen3_5TextConfig(**QWEN3_5_2B))
+    config = Qwen3_5Config(text_config=QWEN3_5_2B, vision_config=QWEN3_5_TOWER, tie_word_embeddings=True)
+    return _random(config, AutoModelForImageTextToText)
 
 
 def llama_8b(quantized: bool, **changes: int) -> Any:

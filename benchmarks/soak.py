@@ -22,15 +22,19 @@ from .measure import GIB, RESULTS, record
 from .models import qwen_1_5b
 from .workloads import Batch, backward, rollouts
 
-WARM_UP, STEPS, WORDS = 9, 200, 2000
+WARM_UP, STEPS, WORDS = 13, 200, 2000
 
 
 def shapes(rng: random.Random) -> Iterator[tuple[int, list[int], int, bool]]:
     """Prompt length, response lengths, rows to a prompt, and whether half of the advantages are 0.
 
-    Warm-up reaches each kernel once: a batch that exceeds the head's budget, and a batch of each kind.
+    Warm-up reaches each kernel once: a batch that exceeds the head's budget, the token counts for which Triton
+    specialises Liger's norm, and a batch of each kind.
     """
     yield 1000, [1400] * 12, 4, False
+    even = 16 * torch.cuda.get_device_properties().multi_processor_count
+    for tokens in even - 1, even, even + 1, even + 16:
+        yield 100, [500, tokens - 700], 1, False
     for kind in [*range(8), *(rng.randrange(8) for _ in range(STEPS))]:
         longest, group = (2000 if kind & 1 else 200), (rng.randint(2, 4) if kind & 2 else 1)
         rows, prompt = group * rng.randint(2, 3), rng.randint(longest // 4, longest // 2)

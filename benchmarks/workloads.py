@@ -12,6 +12,7 @@ class Batch(NamedTuple):
     action_mask: Tensor
     attention_mask: Tensor
     advantages: Tensor  # (B, 1)
+    images: dict[str, Tensor] | None = None
 
 
 def rollouts(prompt: int, responses: Sequence[int], group: int, vocabulary: int) -> Batch:
@@ -35,9 +36,24 @@ def workload(name: str, vocabulary: int) -> Batch:
     return rollouts(prompt, lengths.tolist(), group, vocabulary)
 
 
+def with_images(batch: Batch, config: Any) -> Batch:
+    """The grouped batch for a Qwen model, with an image of 768 tokens in each of its two prompts."""
+    vision, rows = config.vision_config, len(batch.sequences)
+    sequences = batch.sequences % config.vision_start_token_id  # the first of the special ids
+    sequences[:, 16:786] = config.image_token_id
+    sequences[:, 16], sequences[:, 785] = config.vision_start_token_id, config.vision_end_token_id
+    pixels = torch.randn(2, 48 * 64, 3 * vision.temporal_patch_size * vision.patch_size**2, device=sequences.device)
+    images = {
+        "pixel_values": pixels.repeat_interleave(rows // 2, 0).flatten(0, 1),
+        "image_grid_thw": sequences.new_tensor([[1, 48, 64]] * rows),
+        "mm_token_type_ids": (sequences == config.image_token_id).int(),
+    }
+    return batch._replace(sequences=sequences, images=images)
+
+
 def backward(actor: Any, batch: Batch) -> Tensor:
     """A policy-gradient loss and its gradients. The entropy is computed, as for a log."""
-    log_probs, output = actor(*batch[:3], return_output=True, return_entropy=True)
+    log_probs, output = actor(*batch[:3], return_output=True, return_entropy=True, **batch.images or {})
     output.entropy.detach().mean()
     del output  # OpenRLHF's holds the logits
     loss = -(log_probs * batch.advantages).sum() / batch.action_mask.sum()
@@ -52,4 +68,4 @@ def train(actor: Any, batch: Batch) -> None:
 
 @torch.no_grad()
 def score(actor: nn.Module, batch: Batch) -> Tensor:
-    return (actor.eval() if actor.training else actor)(*batch[:3])
+    return (actor.eval() if actor.training else actor)(*batch[:3], **batch.images or {})
