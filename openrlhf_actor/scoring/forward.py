@@ -1,51 +1,31 @@
 """One forward from end to end: check, lay out, run the model, and restore the caller's shape."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .. import layout as layouts
-from .. import logs
-from ..checks import check_tensor
 from ..distributed.errors import share, together
-from ..distributed.sharding import Sharding, check_engine
-from ..hf.hooks import user_hooks
-from ..hf.placeholders import Disguised, embedding_true_ids
-from ..hf.unwrap import base_model, wrappers
+from ..distributed.sharding import Sharding
+from ..hf.placeholders import embedding_true_ids
+from ..hf.unwrap import base_model
 from ..layers import attention, checkpointing, moe
 from ..layers.lm_head import HeadOutputs
-from ..layers.metadata import AttentionMetadata
-from ..layout import Layout, read_batch
 from ..layout.upload import upload
 from ..ops.logprobs import Head
 from ..prepare import Preparation, compute_device
-from ..probe import Capabilities
-from ..vision import inputs as images
 from ..vision import placeholders
-from ..vision.packed import PackedImages, Selection, selecting
-from . import head_paths, mixed_media
+from ..vision.packed import selecting
+from . import head_paths
+from .call import Call, agree_on_call
 from .outputs import by_scored_token, restore, restore_logits, restore_tokens
 from .readouts import LogProbReadout, TeacherReadout
 from .request import ForwardRequest, Inputs, Teacher
-from .token_inputs import TokenInputs, for_rows, for_tokens
-
-
-class _Call(NamedTuple):
-    """A call of the model, ready to be made."""
-
-    capabilities: Capabilities
-    layout: Layout
-    arguments: dict[str, Any]
-    metadata: AttentionMetadata | None  # None: the attention is transformers' own
-    disguised: Disguised | None
-    selection: Selection | None  # with packed images
-    token_inputs: TokenInputs = TokenInputs({}, None, None)
-    hooked_groups: Sequence[Any] = ()  # in which some rank has a hook on the model, which may ask for a second call
+from .token_inputs import for_rows, for_tokens
 
 
 def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparation: Preparation) -> dict[str, Tensor]:
@@ -57,7 +37,7 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
     """
     with preparation.calling(model) as sharding:
         device = compute_device(model, sharding, inputs.sequences)
-        call = _agree_on_call(model, inputs, request, preparation, sharding, device)
+        call = agree_on_call(model, inputs, request, preparation, sharding, device)
         request = _with_row_inputs(request, inputs, call, sharding, device)
         with (
             attention.packed_masks(call.capabilities.configs, call.metadata),
@@ -85,7 +65,7 @@ def forward(model: nn.Module, inputs: Inputs, request: ForwardRequest, preparati
 
 @torch.compiler.disable
 def _with_row_inputs(
-    request: ForwardRequest, inputs: Inputs, call: _Call, sharding: Sharding, device: torch.device
+    request: ForwardRequest, inputs: Inputs, call: Call, sharding: Sharding, device: torch.device
 ) -> ForwardRequest:
     """Gives the request's readout the ids and the teacher's head for this rank's rows."""
     head_ids, teacher = call.token_inputs.head_ids, None
@@ -125,7 +105,7 @@ def _check_same_path(teacher: Head, group: Any, device: torch.device) -> None:
 
 
 @contextmanager
-def _routing(call: _Call, request: ForwardRequest, device: torch.device) -> Iterator[list[Tensor]]:
+def _routing(call: Call, request: ForwardRequest, device: torch.device) -> Iterator[list[Tensor]]:
     """Replays the call's routes, if it has any. Yields a list that receives each router's experts, if they matter."""
     _, routers, routes = call.token_inputs
     if routers is None:
@@ -141,7 +121,7 @@ def _routing(call: _Call, request: ForwardRequest, device: torch.device) -> Iter
 
 
 def _run(
-    model: nn.Module, call: _Call, request: ForwardRequest, device: torch.device
+    model: nn.Module, call: Call, request: ForwardRequest, device: torch.device
 ) -> tuple[Any, HeadOutputs, list[Tensor]]:
     """Calls the model; again, on all ranks that must keep in step, if a hook on one turns out to need the logits."""
     with _routing(call, request, device) as experts:
@@ -155,111 +135,7 @@ def _run(
     return _run(model, call, request, device)
 
 
-@torch.compiler.disable
-def _agree_on_call(
-    model: nn.Module,
-    inputs: Inputs,
-    request: ForwardRequest,
-    preparation: Preparation,
-    sharding: Sharding,
-    device: torch.device,
-) -> _Call:
-    """Checks the inputs and lays them out. The ranks that share the weights or the ring all return, or all raise."""
-    hooked = bool(user_hooks(wrappers(model)))
-    # With sharded weights the probe is collective, so it comes before anything that may fail.
-    probed = None if sharding.group is None else preparation.capabilities(model, sharding, device, request.packing)
-    with together(sharding.group, "forward", device) as shards:
-        ring = request.ring
-        ring_group = None if ring is None else ring.group
-        with together(ring_group, "a ring's forward", device) as peers:
-            check_engine(model)
-            check_tensor("sequences", inputs.sequences)
-            media = images.check_inputs(model, inputs.mm_inputs or {}, request.packing)
-            capabilities = probed or preparation.capabilities(model, sharding, device, request.packing)
-            request.check(capabilities)
-            batch = read_batch(*inputs[:5], limits=capabilities.limits)
-            batch = batch.at_last_tokens() if request.last_tokens else batch
-            token_inputs = TokenInputs.read(inputs, request, batch, capabilities)
-            batch = token_inputs.distinguish(batch) if request.packing else batch
-            has_actions, packed = inputs.action_mask is not None, None
-            if media and request.packing:
-                packed = PackedImages.read(capabilities, media, batch, has_actions, request.share, ring)
-                batch = packed.distinguish(batch)
-            layout = request.lay_out(batch, capabilities)
-            call = _make_call(model, capabilities, request, layout, packed or media or None, has_actions, device)
-            if ring is not None:
-                peers.mine = request.digest(batch, capabilities) ^ (packed.digest() if packed else 0), hooked
-        if differing := [rank for rank, told in enumerate(peers.everyone) if told[:1] != peers.everyone[0][:1]]:
-            raise ValueError(
-                f"Ranks {differing} of ring_attn_group were called with another batch or other options than rank 0; "
-                "give every rank of a ring the same sequences, masks, images, flags, temperature and adapter."
-            )
-        shards.mine = images.encoder_runs(media), layout.input_ids.size, request.teacher is not None, hooked
-
-    if len({has_teacher for _, _, has_teacher, _ in shards.everyone}) > 1:
-        raise ValueError("Only some ranks of a sharded Actor passed a teacher; pass one on every rank, or on none.")
-    if request.packing:
-        if any(runs for runs, *_ in shards.everyone) and not all(runs for runs, *_ in shards.everyone):
-            with together(sharding.group, "forward", device):
-                if packed is None:
-                    call = _make_call(
-                        model, capabilities, request, layout, PackedImages.none(model), has_actions, device
-                    )
-    elif (
-        source := mixed_media.find_source(model, shards.everyone, request.needs_own_aux_loss(capabilities))
-    ) is not None:
-        borrowed = mixed_media.broadcast(model, call.arguments, source, sharding.group, device)
-        with together(sharding.group, "forward", device):
-            if not images.encoder_runs(media):
-                layout = layouts.pad(batch, min_width=borrowed["input_ids"].shape[1])
-                call = _make_call(model, capabilities, request, layout, media, has_actions, device)
-                call = call._replace(arguments=mixed_media.with_rows(call.arguments, borrowed, device))
-    groups = (ring_group, peers), (sharding.group, shards)
-    hooked_groups = [g for g, told in groups if g is not None and any(n[-1] for n in told.everyone)]
-    return call._replace(token_inputs=token_inputs, hooked_groups=hooked_groups)
-
-
-def _make_call(
-    model: nn.Module,
-    capabilities: Capabilities,
-    request: ForwardRequest,
-    layout: Layout,
-    media: PackedImages | dict[str, Any] | None,
-    has_actions: bool,
-    device: torch.device,
-) -> _Call:
-    base, routed = base_model(model), request.aux_loss and capabilities.has_aux_loss
-    disguised = selection = spans = None
-    if media is None:
-        arguments = {"input_ids": upload(layout.input_ids, device)}
-    elif isinstance(media, PackedImages):
-        arguments, disguised, selection = media.lay_out(capabilities, layout, request.ring, device)
-        spans = media.bidirectional_spans(layout)
-    else:
-        arguments, disguised = images.lay_out(capabilities, media, layout, has_actions, device)
-    if layout.position_ids is None:
-        if routed or media is not None:  # else no mask: padding is on the right, and a mask rules out the flash kernel
-            arguments["attention_mask"] = upload(layout.multiplicity, device)
-    elif media is None:
-        arguments["position_ids"] = upload(layout.position_ids, device)
-        arguments["attention_mask"] = torch.ones_like(arguments["input_ids"])  # or transformers builds a packed mask
-    flags = {"use_cache": False, "return_dict": True}
-    if capabilities.has_aux_loss:
-        flags["output_router_logits"] = routed
-
-    lengths, metadata = layout.batch.lengths, None
-    capabilities.rope.start_call(int(lengths.min()) if len(lengths) else 0, int(lengths.max(initial=0)))
-    if attention.is_installed(base) and not isinstance(media, dict):
-        metadata = AttentionMetadata(layout.segments, device, request.attn_implementation, request.ring, spans)
-    else:
-        logs.report(
-            f"Attention kernel: transformers' {base.config._attn_implementation!r}, on padded rows. "
-            "Not a variable-length kernel, which skips the padding: that needs packing_samples=True."
-        )
-    return _Call(capabilities, layout, {**arguments, **flags}, metadata, disguised, selection)
-
-
-def _aux_loss(output: Any, call: _Call, request: ForwardRequest, device: torch.device) -> Tensor:
+def _aux_loss(output: Any, call: Call, request: ForwardRequest, device: torch.device) -> Tensor:
     """The load-balancing loss of the whole batch."""
     loss, router_logits, layout = output["aux_loss"], output.get("router_logits"), call.layout
     borrowed_rows = len(call.arguments["input_ids"]) - len(layout.input_ids)
