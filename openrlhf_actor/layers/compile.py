@@ -14,6 +14,7 @@ from transformers import modeling_layers
 from .. import logs
 from ..hf.hooks import has_global_hooks, has_hooks
 from . import graphs
+from .compile_settings import code_key
 from .memory import Keep, affordable, is_long
 from .metadata import AttentionMetadata, PackedMask
 from .on_module import OnModule, forwards
@@ -42,7 +43,8 @@ class LayerCompiler:
         if is_long(hidden) and (offloaded or not self.required):
             logs.report("Layers: not compiled for the longest batches, which take less memory so.")
             return None
-        if reason := self.failure or self._why_not(module, hidden, values):
+        modules = all_modules(module)
+        if reason := self.failure or self._why_not(hidden, values) or self._why_not_these(modules):
             self.say_why_not(reason)
             return None
         keep = Keep.PRODUCTS
@@ -52,7 +54,7 @@ class LayerCompiler:
             keep = affordable(module, hidden) if alone and not offloaded else Keep.INPUT
         before = graphs.compiled_graphs
         try:
-            output = graphs.run(own_forward(type(module).forward), module, keep, args, kwargs)
+            output = graphs.run(own_forward(type(module).forward), module, code_key(modules), keep, args, kwargs)
         except _failures() as error:
             self._fail(f"{type(module).__name__} does not compile ({str(error).strip().splitlines()[0]})", error)
             return None
@@ -84,7 +86,7 @@ class LayerCompiler:
             return False
         return torch._dynamo.eval_frame._stance.stance != "force_eager" and not torch._C._len_torch_dispatch_stack()
 
-    def _why_not(self, module: nn.Module, hidden: Tensor, values: Any) -> str | None:
+    def _why_not(self, hidden: Tensor, values: Any) -> str | None:
         if not self.required and not _pays(hidden):
             return "that pays only on a GPU"
         if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
@@ -95,10 +97,15 @@ class LayerCompiler:
             return f"it is passed a {other[0]}"
         if has_global_hooks():
             return "a hook is registered for all modules"
-        for inner in all_modules(module):
-            if (inner is not module and has_hooks(inner)) or not _has_known_forward(inner):
+        return None
+
+    def _why_not_these(self, modules: list[nn.Module]) -> str | None:
+        """What in a layer, the first of `modules`, rules a graph out. It runs for every layer of every forward."""
+        for inner in modules:
+            state = inner.__dict__
+            if (has_hooks(inner) and inner is not modules[0]) or ("forward" in state and not _has_our_forward(inner)):
                 return f"a {type(inner).__name__} has a hook, or a forward that is not its class's"
-            if REFERENCE in vars(inner):
+            if REFERENCE in state:
                 refuse_foreign_recomputation(inner)
             if not self.required and not type(inner).__module__.startswith(_PACKAGES):
                 return f"it holds a {type(inner).__name__}"
@@ -132,8 +139,5 @@ def _is_constant_or_tensor(value: Any) -> bool:
     return value is None or isinstance(value, Tensor | PackedMask | int | float | str)
 
 
-def _has_known_forward(module: nn.Module) -> bool:
-    state = vars(module)
-    return "forward" not in state or (
-        "_hf_hook" not in state and all(isinstance(f, OnModule) for f in forwards(module))
-    )
+def _has_our_forward(module: nn.Module) -> bool:
+    return "_hf_hook" not in vars(module) and all(isinstance(forward, OnModule) for forward in forwards(module))

@@ -1,8 +1,10 @@
 """What the graphs for training and for decoding have in common."""
 
-from torch import nn
+from collections.abc import Callable
+from typing import Any
 
-from .switches import all_modules
+import torch
+from torch import nn
 
 NARROWEST = 512  # hidden size; below it are toy models, whose runs would not repay the compilation
 DYNAMO = {
@@ -19,9 +21,24 @@ INDUCTOR = {
 }
 
 
-def code_key(layer: nn.Module) -> int:
-    """Stands for the `forward` of each class in the layer. It is never -1.
+def with_dynamo_settings(compiled: Callable[..., Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    """As `torch._dynamo.config.patch`, which takes the host as long as several launches in every call."""
+    config: Any = torch._dynamo.config
+    change = config._make_closure_patcher(**settings)
+
+    def call(*args: Any) -> Any:
+        revert = change()
+        try:
+            return compiled(*args)
+        finally:
+            revert()
+
+    return call
+
+
+def code_key(modules: list[nn.Module]) -> int:
+    """Stands for the `forward` of each class among a layer's modules. It is never -1.
 
     Dynamo does not notice when one of those is replaced. It does notice a number that the graph's function looks at.
     """
-    return hash(tuple(type(module).forward for module in all_modules(layer)))
+    return hash(tuple([type(module).forward for module in modules]))

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from .. import logs
 from ..ops import attention, recurrent  # noqa: F401  (they define the operators)
-from .compile_settings import DYNAMO, INDUCTOR, code_key
+from .compile_settings import DYNAMO, INDUCTOR, with_dynamo_settings
 from .memory import Keep, is_projection
 
 _OURS = torch.ops.openrlhf_actor
@@ -24,6 +24,7 @@ _ATTENTION = (_OURS.attention.default, _OURS.recurrence.default)
 _COLLECTIVE = (_OURS.convolution.default, _OURS.all_gather.default)  # on a ring, where the ranks must repeat them alike
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _TYPICAL_TOKENS = 16_384  # kernels are laid out for at least this many, however small the first batch is
+_MARKED = "_openrlhf_actor_marked"  # on a tensor
 _DYNAMO = DYNAMO | {
     "recompile_limit": 256,  # for all models together; `LayerCompiler` stops one that keeps compiling
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the `kernels` package sets and resets a variable
@@ -76,7 +77,7 @@ def _function() -> Callable[..., Any]:
     # Older PyTorch warns about any selective checkpoint in a graph.
     logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
     compiled = torch.compile(_recomputed, backend=lambda *args: _backend(*args), fullgraph=True, dynamic=False)
-    return torch._dynamo.config.patch(_DYNAMO)(compiled)
+    return with_dynamo_settings(compiled, _DYNAMO)
 
 
 @cache
@@ -92,12 +93,12 @@ def _see_through(linear: Callable[..., Tensor]) -> None:
 
 
 def run(
-    forward: Callable[..., Any], module: nn.Module, keep: Keep, args: tuple[Any, ...], kwargs: dict[str, Any]
+    forward: Callable[..., Any], module: nn.Module, code: int, keep: Keep, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Returns `forward(module, *args, **kwargs)` from a graph that serves any number of tokens.
 
     The hidden states (B, T, H) are the first of `args`, or else the keyword `hidden_states`. They need a gradient if
-    a weight is to get one.
+    a weight is to get one. `code` is the module's `code_key`.
     """
     hidden = args[0] if args else kwargs["hidden_states"]
     records = torch.is_grad_enabled() and (hidden.requires_grad or _need_gradients((*args, *kwargs.values())))
@@ -108,7 +109,6 @@ def run(
         args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
     _mark_dynamic((*args, *kwargs.values()), *hidden.shape[:2])
     _see_through(nn.functional.linear)
-    code = code_key(module)
     before, start = compiled_graphs, time.perf_counter()
     with torch.enable_grad():
         output = _function()(forward, module, code, _CONTEXTS[keep], args, kwargs)
@@ -129,7 +129,8 @@ def _mark_dynamic(values: tuple[Any, ...], rows: int, tokens: int) -> None:
     for value in values:
         if isinstance(value, tuple):
             _mark_dynamic(value, rows, tokens)
-        elif isinstance(value, Tensor):
+        elif isinstance(value, Tensor) and vars(value).get(_MARKED) != (rows, tokens):  # all layers share rotations
+            vars(value)[_MARKED] = rows, tokens
             has_features = value.is_floating_point() and value.dim() < 4
             for axis, size in enumerate(value.shape[: value.dim() - has_features]):
                 if axis == 0 and size == rows > 1:

@@ -36,12 +36,11 @@ class LayerForward(CheckpointingForward):
         offloaded = checkpointed and OFFLOAD in vars(layer) and bool(args) and isinstance(args[0], Tensor)
         compiler, hidden = vars(layer).get(COMPILER), args[0] if args else kwargs.get("hidden_states")
         if compiler is not None and isinstance(hidden, Tensor):
-            trained = trained_parameters(layer)
-            if checkpointed and not _is_plain(vars(layer).get(FUNCTION), is_watched(trained)):
+            if checkpointed and not _is_plain(layer):
                 compiler.say_why_not("it has a checkpoint function of its own, or a reentrant one under DeepSpeed")
                 compiler = None
             elif torch.is_grad_enabled():
-                hidden = in_order(hidden, trained)
+                hidden = in_order(hidden, trained_parameters(layer))
                 args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
         with offloading(args[0]) if offloaded and torch.is_grad_enabled() else nullcontext():
             output = compiler and compiler.run(layer, checkpointed, offloaded, args, kwargs)
@@ -67,12 +66,14 @@ def _checkpoints_in_forward(kind: Any) -> bool:
     return own_forward(kind.forward) is not kind.forward
 
 
-def _is_plain(function: Any, watched: bool) -> bool:
-    """Whether it is PyTorch's `checkpoint`, with no setting that a graph's own recomputation would differ from."""
+def _is_plain(layer: Any) -> bool:
+    """Whether it uses PyTorch's `checkpoint`, with no setting that a graph's own recomputation would differ from."""
+    function = vars(layer).get(FUNCTION)
     function = function.inner if isinstance(function, ReplayingCheckpoint) else function
     if not isinstance(function, partial) or function.func is not checkpoint or "context_fn" in function.keywords:
         return False
-    return not (watched and function.keywords.get("use_reentrant", True))  # whose gradients `in_order` cannot hold back
+    # `in_order` cannot hold back a reentrant one's gradients.
+    return not (function.keywords.get("use_reentrant", True) and is_watched(trained_parameters(layer)))
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

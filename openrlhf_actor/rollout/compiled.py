@@ -10,7 +10,7 @@ from torch._dynamo import exc
 from torch.utils._pytree import tree_leaves
 
 from ..layers.compile import own_forward
-from ..layers.compile_settings import DYNAMO, INDUCTOR, NARROWEST, code_key
+from ..layers.compile_settings import DYNAMO, INDUCTOR, NARROWEST, code_key, with_dynamo_settings
 from ..layers.on_module import OnModule, forwards
 from ..layers.switches import Switches, all_modules
 
@@ -39,7 +39,7 @@ def why_cannot_compile(layers: list[nn.Module]) -> str | None:
 
 def switches(layers: list[nn.Module]) -> Switches:
     """What makes `layers` run one compiled function, for any number of rows and any size of cache."""
-    found: Switches = [(layer, "forward", partial(_run, layer, code_key(layer))) for layer in layers]
+    found: Switches = [(layer, "forward", partial(_run, layer, code_key(all_modules(layer)))) for layer in layers]
     for module in (module for layer in layers for module in all_modules(layer) if module._forward_hooks):
         # transformers' hooks that record outputs do not compile, and a decode step asks for none.
         kept = [(key, hook) for key, hook in module._forward_hooks.items() if not _records_outputs(hook)]
@@ -68,4 +68,4 @@ def _compiled() -> Any:
 
     options: Any = INDUCTOR | {"post_grad_custom_pre_pass": JoinLinears()}
     function = torch.compile(decode_layer, fullgraph=True, dynamic=False, options=options)
-    return torch._dynamo.config.patch(_DYNAMO)(function)
+    return with_dynamo_settings(function, _DYNAMO)
