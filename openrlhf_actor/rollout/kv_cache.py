@@ -101,11 +101,13 @@ class Decoding(AttentionMetadata):
 
     def __init__(self, cache: KVCache, spans: Tensor) -> None:
         rings: list[list[Any]] = [cache.layers, cache.mixers.windows, cache.mixers.states]
-        self.layer, self.window, self.state = (next(iter(ring), None) for ring in rings)
+        firsts: list[Any] = [ring[0] if ring else None for ring in rings]
+        self.layer, self.window, self.state = firsts
         self.spans, self._cache = spans, cache
         torch._dynamo.maybe_mark_dynamic(spans, 0)
 
     def prepare_tree(self) -> None:
+        """Only a hybrid model asks for this. Its mixers need no tree, but each token's row and position."""
         self.wave_rows = self._cache.rows_of(self.spans)
         self.positions = self.spans[:, POSITION].clone(memory_format=torch.contiguous_format)
         for tensor in self.wave_rows, self.positions:

@@ -57,7 +57,7 @@ class StateWriter:
         positions = last - (last - np.arange(width)) % width  # the latest that falls in each slot
         tokens = self._packed_index[self._starts[:, None] + positions.clip(min=0)]
         torch.index_select(x, 0, upload(tokens.reshape(-1), x.device), out=windows.flatten(0, 1))
-        windows.masked_fill_(upload(positions[..., None] < 0, x.device, torch.bool), 0)
+        windows.masked_fill_(upload(positions[..., None], x.device) < 0, 0)
 
     def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, tree: Tensor) -> Tensor:
         """Runs a `recurrence`, and stores the prompts' final states."""

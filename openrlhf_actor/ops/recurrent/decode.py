@@ -49,7 +49,8 @@ def _convolve(
         from .decode_kernels import convolve  # Triton is absent off Linux
 
         return convolve(x, weight, bias, windows, rows, positions, activate)
-    slots = (positions[:, None] + 1 + torch.arange(weight.shape[1])) % weight.shape[1]  # the oldest first
+    width = weight.shape[1]
+    slots = (positions[:, None] + 1 + torch.arange(width, device=x.device)) % width  # the oldest first
     windows[rows, slots[:, -1]] = x
     out = (windows[rows[:, None], slots].float() * weight.T).sum(1)
     out = out if bias is None else out + bias
