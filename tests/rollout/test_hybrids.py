@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import inspect
 import weakref
 from unittest import mock
 
@@ -26,15 +27,24 @@ TWO_MIXERS = {"layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_atte
 ENDING = {"max_new_tokens": 12, "n": 3, "eos_token_id": range(15)}
 
 
+@pytest.fixture(autouse=True)
+def stock_code_in_plain_pytorch(monkeypatch):
+    """With flash-linear-attention installed, the oracle would run its kernels: tuned for minutes, and in TF32."""
+    for family in "qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid":
+        source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        for name in "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule":
+            monkeypatch.setattr(source, name, inspect.unwrap(getattr(source, name)))
+
+
 def slow_but(names, *in_ci):
     return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("packing", slow_but([False, True], False))
 @pytest.mark.parametrize("family", slow_but(SERVED, QWEN, "lfm2", "bamba"))
-def test_each_prompt_is_continued_as_if_alone(family, packing, device):
+def test_each_prompt_is_continued_as_if_alone(family, packing):
     """Two of the prompts are shorter than the convolution's window."""
-    model, stock = hybrid_twins(family, device)
+    model, stock = hybrid_twins(family)
     actor = Actor(model, packing_samples=packing)
     before = [vars(module).get("forward") for module in model.modules()]
     with served_by("engine"):
@@ -56,9 +66,9 @@ def test_other_kinds_of_mamba_2(family, overrides, monkeypatch):
 
 
 @pytest.mark.parametrize("repeated", slow_but([0, 1024], 0))
-def test_prompts_with_common_prefixes_are_prefilled_once_and_start_from_their_own_states(repeated, device):
-    model, stock = hybrid_twins(QWEN, device, **TWO_MIXERS)
-    actor, (ids, mask) = Actor(model, packing_samples=True), forked_batch(device)
+def test_prompts_with_common_prefixes_are_prefilled_once_and_start_from_their_own_states(repeated):
+    model, stock = hybrid_twins(QWEN, **TWO_MIXERS)
+    actor, (ids, mask) = Actor(model, packing_samples=True), forked_batch()
     actor.generate(ids[-1:], mask[-1:], max_new_tokens=1)
     with repeating(repeated), spy(engine.Engine, "_forward") as forward:
         rollout = actor.generate(ids, mask, max_new_tokens=4, n=2, eos_token_id=[])
@@ -103,9 +113,9 @@ def test_rows_keep_their_states_when_others_are_dropped(as_on_a_gpu, monkeypatch
     assert len({len(call.args[1]) for call in decode.call_args_list[5:]}) > 1  # after the trial run
 
 
-def test_states_count_towards_a_wave_and_are_freed_with_it(device, monkeypatch):
-    model, stock = hybrid_twins(QWEN, device, linear_key_head_dim=64, linear_value_head_dim=64)
-    actor, prompts, budget = Actor(model), ragged_prompts(device), 1_900_000
+def test_states_count_towards_a_wave_and_are_freed_with_it(monkeypatch):
+    model, stock = hybrid_twins(QWEN, linear_key_head_dim=64, linear_value_head_dim=64)
+    actor, prompts, budget = Actor(model), ragged_prompts(), 1_900_000
     actor.generate(*prompts, max_new_tokens=1)
     monkeypatch.setattr(waves, "free_bytes", lambda device: budget)
     monkeypatch.setattr(waves, "PREFILL_TOKENS", 9)
@@ -128,13 +138,13 @@ def test_states_count_towards_a_wave_and_are_freed_with_it(device, monkeypatch):
 
 
 @pytest.mark.parametrize("family", slow_but([QWEN, "qwen3_next", "olmo_hybrid"], QWEN))
-def test_with_a_merged_adapter(family, device):
-    model, stock = hybrid_twins(family, device)
+def test_with_a_merged_adapter(family):
+    model, stock = hybrid_twins(family)
     actor = stir_adapter(Actor(model, lora_rank=4, target_modules="all-linear"), 0.03)
     with served_by("engine"), actor.reference():
-        assert_log_probs(actor.generate(*ragged_prompts(device), max_new_tokens=3), stock)
+        assert_log_probs(actor.generate(*ragged_prompts(), max_new_tokens=3), stock)
     with served_by("engine") as log, mock.patch.object(actor._preparation, "_said", set()):
-        assert_log_probs(actor.generate(*ragged_prompts(device), max_new_tokens=4), with_same_adapter(stock, actor))
+        assert_log_probs(actor.generate(*ragged_prompts(), max_new_tokens=4), with_same_adapter(stock, actor))
     assert any("Decoding: on merged" in line for line in log)
 
 
@@ -152,7 +162,8 @@ def test_loaded_in_4_bits_with_an_adapter(tmp_path):
         assert (actor(**rollout._asdict()) - rollout.log_probs)[rollout.action_mask].abs().mean() < 0.03  # bf16
 
 
-@pytest.mark.parametrize("packing", slow_but([False, True], False))
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", [False, True])
 def test_each_kind_of_layer_compiles_once_for_all_rows_and_calls(packing):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("eager")
@@ -222,14 +233,12 @@ def test_compiled_in_bf16_after_a_prefill_on_the_kernels(monkeypatch):
     from ..ops.recurrent.test_fla import WIDE, leave_untuned
 
     leave_untuned(monkeypatch)
-    model, stock = hybrid_twins(QWEN, "cpu", **WIDE[QWEN], **TWO_MIXERS)
-    actor = compiling(Actor(model.to("cuda", torch.bfloat16)), True)
+    model, stock = hybrid_twins(QWEN, "cuda", **WIDE[QWEN], **TWO_MIXERS)
+    actor = compiling(Actor(model.bfloat16()), True)
     with repeating(30), served_by("engine") as log:
         rollout = seeded(actor, forked_batch("cuda"), max_new_tokens=24, n=2, eos_token_id=[])
     assert {GRAPHS, COMPILED, "Recurrent layers: flash-linear-attention's kernels."} <= set(log)
     batch = rollout.sequences, rollout.attention_mask
     with torch.no_grad():
-        exact, rounded = (
-            one_at_a_time(stock.to("cuda", t), *batch)[0, :, -24:] for t in (torch.float32, torch.bfloat16)
-        )
+        exact, rounded = (one_at_a_time(stock.to(t), *batch)[0, :, -24:] for t in (torch.float32, torch.bfloat16))
     assert (rollout.log_probs - exact).norm() < 2 * (rounded - exact).norm()
