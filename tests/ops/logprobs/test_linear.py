@@ -144,7 +144,11 @@ def test_near_certainty_keeps_its_digits(plan, entropy_in_loss, device):
     budget = plan.get("budget", 1 << 30)
     got = linear_logprobs(hidden, weight, labels, bias=bias, return_entropy=True, max_saved_bytes=budget)
     exact = hidden.detach().double().requires_grad_()
-    want = linear(exact, weight.detach().double(), labels, bias.double())
+    # Beside the label's 1, even float64 would keep only three digits of the others' sum.
+    logits = exact @ weight.detach().double().T + bias
+    others = (logits - logits[:, 7:8])[:, bias == 0]
+    rest = others.exp().sum(1)
+    want = -rest.log1p(), rest.log1p() - (others.exp() * others).sum(1) / (1 + rest)
     assert want[0].min() > -1e-8
     for ours, reference in zip(got, want, strict=True):
         torch.testing.assert_close(ours.double(), reference, rtol=1e-3, atol=0)
