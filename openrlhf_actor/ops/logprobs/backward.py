@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .backend import backend_for
 from .chunks import Problem, Saved, matmul_into, scratch_view
-from .softmax import MIN_EXPONENT, RowStats, gradient_coefs
+from .softmax import MIN_EXPONENT, RowStats
 
 # With at most this share of the rows in the loss, gathering them costs less than the products that it saves.
 _MAX_ACTIVE_SHARE = 0.75
@@ -30,14 +30,14 @@ def backward(
     `grad_log_probs` and `grad_entropy` are (N,). `saved` is only read, so this can run twice.
     """
     hidden, stats, transform = problem.hidden, RowStats(*saved.stats), problem.transform
+    backend = backend_for(hidden)
     # Zeros matter: an entropy that is only logged may get a gradient of zeros, and so does a token that the loss clips.
     grad_outputs = torch.stack(
         [grad_log_probs, torch.zeros_like(grad_log_probs) if grad_entropy is None else grad_entropy]
     )
     if saved.exp_times_weight.numel():  # a frozen head; its result is queued before the host waits on `any()`
-        grad_hidden = backend_for(hidden).scale_rows(
-            saved.exp_times_weight, gradient_coefs(stats, transform, grad_outputs)[0], hidden.dtype
-        )
+        exp_coef = backend.gradient_coefs(stats, transform, grad_outputs)[0]
+        grad_hidden = backend.scale_rows(saved.exp_times_weight, exp_coef, hidden.dtype)
         if grad_entropy is None or not grad_entropy.any():
             return Gradients(grad_hidden, None, None)
         del grad_hidden
@@ -51,7 +51,7 @@ def backward(
         index = grad_outputs.any(0).argsort(descending=True, stable=True)[: max(1, num_active)]
         subset, subset_stats = problem.select_rows(index), RowStats(*saved.stats[:, index])
         grads = _new_gradients(subset, needs_grad, zeroed=True)
-        coefs = gradient_coefs(subset_stats, transform, grad_outputs[:, index])
+        coefs = backend.gradient_coefs(subset_stats, transform, grad_outputs[:, index])
         _backward_by_chunk(subset, subset_stats, coefs, saved_exp, index, grads)
         if grads.hidden is None:
             return grads
@@ -62,7 +62,7 @@ def backward(
         grads = _new_gradients(problem, needs_grad, zeroed=False)
         return _backward_from_exp(problem, stats, saved_exp, grad_outputs, grads)
     grads, index = _new_gradients(problem, needs_grad, zeroed=True), torch.arange(len(hidden), device=hidden.device)
-    _backward_by_chunk(problem, stats, gradient_coefs(stats, transform, grad_outputs), saved_exp, index, grads)
+    _backward_by_chunk(problem, stats, backend.gradient_coefs(stats, transform, grad_outputs), saved_exp, index, grads)
     return grads
 
 
@@ -87,7 +87,7 @@ def _backward_from_exp(
     backend, columns = backend_for(saved_exp), slice(0, saved_exp.shape[1])
     if grads.hidden is not None:  # first, because the device is idle and this needs no coefficients
         matmul_into(grads.hidden, saved_exp, problem.weight[columns], add=False)
-    coefs = gradient_coefs(stats, problem.transform, grad_outputs)
+    coefs = backend.gradient_coefs(stats, problem.transform, grad_outputs)
     exp_coef = coefs[0]
     if grads.weight is not None:
         matmul_into(

@@ -26,6 +26,7 @@ class Problem:
     transform: LogitTransform
     budget: int = 0  # bytes; a small one also keeps scratch memory small
     excluded: Tensor | None = None  # (N, K) ids, -1 pads: they count in the sums, and backward leaves them out
+    maxima: Tensor | None = None  # (N, V // GROUP_SIZE): a forward that saves no E writes each group's largest z
 
     def tile(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Returns hidden, weight, bias and labels for `rows` and `columns`. Labels count from the first column."""
@@ -36,7 +37,7 @@ class Problem:
     def select_rows(self, index: Tensor) -> "Problem":
         """Returns the same problem on a copy of the rows in `index`."""
         excluded = None if self.excluded is None else self.excluded[index]
-        return replace(self, hidden=self.hidden[index], labels=self.labels[index], excluded=excluded)
+        return replace(self, hidden=self.hidden[index], labels=self.labels[index], excluded=excluded, maxima=None)
 
     def clear_excluded(self, chunk: Tensor, rows: slice, first_column: int) -> None:
         """Writes 0 at the excluded ids in `chunk`, a part of E or of the logits' gradient."""

@@ -138,7 +138,7 @@ def _forward(student: Head, teacher: Head, beta: float, budget: int, saved: Save
     backend, columns = backend_for(student.hidden), slice(0, student.vocab_size)
     scales = student.transform.scale_log2, teacher.transform.scale_log2
     frozen, capped = bool(saved.exp_times_weight.numel()), student.transform.softcap is not None
-    blocks = list(student.blocks(8 + frozen * student.hidden.element_size(), budget))
+    blocks = list(student.blocks((8 + frozen * student.hidden.element_size()) * student.vocab_size, budget))
     scratches = [head.scratch(blocks[0].stop, columns.stop) for head in (student, teacher)]
     gradient_scratch = student.hidden.new_empty(scratches[0].shape if frozen else 0)
     for block in blocks:

@@ -19,18 +19,27 @@ def forward(problem: Problem, saved: Saved) -> tuple[Tensor, Tensor]:
 
     A row's shift is its label's score, or its largest score if the first choice overflows.
     """
+    return start_forward(problem, saved)()
+
+
+def start_forward(problem: Problem, saved: Saved) -> Callable[[], tuple[Tensor, Tensor]]:
+    """Queues the sweep of `forward`, and returns a function that waits for it and does the rest."""
     backend, stats = backend_for(problem.hidden), RowStats(*saved.stats)
     saved.stats[:2] = backend.label_scores(
         problem.hidden, problem.weight, problem.bias, problem.labels, problem.transform
     )
     largest = _sweep(problem, saved)
-    scores = log_probs_and_entropy(stats, problem.transform)  # queued before the host waits, on the next line
-    if all(wait() <= _MAX_SUM_EXP for wait in largest):
-        return scores
-    overflowed = (~(stats.sum_exp <= _MAX_SUM_EXP)).nonzero()
-    for part in spans(0, len(overflowed), backend.BLOCK_ROWS // 8):
-        _sweep_from_max(problem, saved, overflowed[part, 0])
-    return log_probs_and_entropy(stats, problem.transform)
+    scores = log_probs_and_entropy(stats, problem.transform)
+
+    def finish() -> tuple[Tensor, Tensor]:
+        if all(wait() <= _MAX_SUM_EXP for wait in largest):
+            return scores
+        overflowed = (~(stats.sum_exp <= _MAX_SUM_EXP)).nonzero()
+        for part in spans(0, len(overflowed), backend.BLOCK_ROWS // 8):
+            _sweep_from_max(problem, saved, overflowed[part, 0])
+        return log_probs_and_entropy(stats, problem.transform)
+
+    return finish
 
 
 def _sweep_from_max(problem: Problem, saved: Saved, index: Tensor) -> None:
@@ -68,11 +77,14 @@ def _sweep_block(problem: Problem, all_stats: Tensor, block: slice, chunk: Tenso
     backend, transform, vocab_size = backend_for(problem.hidden), problem.transform, len(problem.weight)
     stats, num_saved = RowStats(*all_stats[:, block]), min(chunk.shape[1], vocab_size)
     parts = [(slice(0, num_saved), chunk[:, :num_saved]), (slice(num_saved, vocab_size), None)]
+    maxima = None if problem.maxima is None else problem.maxima[block]
     sums = [
-        backend.exp_sums(*problem.tile(block, c), stats.shift, transform, out) for c, out in parts if c.start < c.stop
+        backend.exp_sums(*problem.tile(block, columns), stats.shift, transform, out, maxima)
+        for columns, out in parts
+        if columns.start < columns.stop
     ]
     all_stats[2:, block] = sum(sums[1:], sums[0])
-    largest = _async_item(stats.sum_exp.max())
+    largest = async_item(stats.sum_exp.max())
     if num_saved:
         # With the label's term inside the chunk, the weight's gradient needs no scatter, and so no atomics.
         value = -stats.sum_exp if transform.softcap is None else stats.sum_exp * (stats.label_score**2 - 1)
@@ -83,7 +95,7 @@ def _sweep_block(problem: Problem, all_stats: Tensor, block: slice, chunk: Tenso
     return largest
 
 
-def _async_item(value: Tensor) -> Callable[[], float]:
+def async_item(value: Tensor) -> Callable[[], float]:
     """Starts copying the scalar `value` to the host, and returns a function that waits for it."""
     # Unlike `item()`, the wait does not cover work that is queued later, so the device stays busy.
     if not value.is_cuda:

@@ -46,10 +46,10 @@ class Head(NamedTuple):
     def differentiable(self) -> bool:
         return self.trained or (torch.is_grad_enabled() and self.hidden.requires_grad)
 
-    def blocks(self, bytes_per_score: int, budget: int) -> Iterator[slice]:
+    def blocks(self, row_bytes: int, budget: int) -> Iterator[slice]:
         """Splits the rows into blocks whose scratch memory is bounded, and smaller under a small `budget`."""
         max_bytes = backend_for(self.hidden).EXP_SCRATCH_BYTES
-        rows = max(1, min(max_bytes, max(budget, max_bytes // 8)) // (self.vocab_size * bytes_per_score))
+        rows = max(1, min(max_bytes, max(budget, max_bytes // 8)) // row_bytes)
         return spans(0, len(self.hidden), rows // 128 * 128 or rows)  # whole tiles of a product
 
     def scratch(self, rows: int, columns: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...checks import check_temperature
 from .backend import backend_for
 from .operands import check_floats, check_labels, check_range, to_device
-from .softmax import LogitTransform, LogProbs, RowStats, as_log_probs, gradient_coefs, log_probs_and_entropy
+from .softmax import LogitTransform, LogProbs, RowStats, as_log_probs, log_probs_and_entropy
 
 
 def logprobs_from_logits(
@@ -51,7 +51,7 @@ def _(logits: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, ...]:
 def _backward(logits: Tensor, labels: Tensor, saved: Tensor, grad_outputs: Tensor, temperature: float) -> Tensor:
     transform, stats = LogitTransform(temperature=temperature), RowStats(*saved)
     out = logits.new_empty(logits.shape)
-    coefs = gradient_coefs(stats, transform, grad_outputs)
+    coefs = backend_for(logits).gradient_coefs(stats, transform, grad_outputs)
     backend_for(logits).logit_gradient(logits, labels, stats.shift, coefs, transform, out.flatten(0, 1))
     return out
 

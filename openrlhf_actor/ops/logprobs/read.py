@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from .forward import async_item
 from .head import Head
 from .linear import DEFAULT_SAVED_BYTES, linear_logprobs
 from .logits import logprobs_from_logits
 from .operands import IGNORE_INDEX, to_device
 from .selected import score_log_probs, support_log_probs
-from .softmax import LogProbs, log_probs_and_entropy, log_probs_of
+from .softmax import LogProbs
 from .top_k import find_top_k
 
 
@@ -29,18 +30,13 @@ def read_head(
     """
     device = head.hidden.device
     score_ids, support_ids = (None if ids is None else ids.to(device, torch.int64) for ids in (score_ids, support_ids))
-    supported = None if support_ids is None else (support_ids >= 0).any(1)
     results: dict[str, Tensor] = {}
     if top_k or score_ids is not None:
         results = _with_other_ids(head, to_device(labels, device), top_k, score_ids, budget)
-    elif entropy or supported is None:
+    elif entropy or support_ids is None:
         results = _whole_vocabulary(head, labels, budget)._asdict()
-    elif not supported.all():
-        unsupported = to_device(labels, device).masked_fill(supported, IGNORE_INDEX)
-        results = _whole_vocabulary(head, unsupported, budget)._asdict()
-    if support_ids is not None and supported is not None:
-        within = support_log_probs(head, to_device(labels, device), support_ids)
-        results["log_probs"] = within.where(supported, results.get("log_probs", within))
+    if support_ids is not None:
+        results["log_probs"] = _within_support(head, labels, support_ids, results.get("log_probs"), budget)
     return {name: values for name, values in results.items() if entropy or name != "entropy"}
 
 
@@ -62,13 +58,26 @@ def _whole_vocabulary(head: Head, labels: Tensor, budget: int) -> LogProbs:
 
 
 @torch.compiler.disable
+def _within_support(head: Head, labels: Tensor, support_ids: Tensor, whole: Tensor | None, budget: int) -> Tensor:
+    """Rows without a support take `whole`, the log-probabilities over all tokens, which are computed if need be."""
+    labels, supported = to_device(labels, support_ids.device), (support_ids >= 0).any(1)
+    all_supported = async_item(supported.all())
+    within = support_log_probs(head, labels, support_ids)  # queued before the host waits
+    if whole is None:
+        if all_supported():
+            return within
+        whole = _whole_vocabulary(head, labels.masked_fill(supported, IGNORE_INDEX), budget).log_probs
+    return within.where(supported, whole)
+
+
+@torch.compiler.disable
 def _with_other_ids(head: Head, labels: Tensor, top_k: int, score_ids: Tensor | None, budget: int) -> dict[str, Tensor]:
     ids = [] if score_ids is None else [score_ids]
     if top_k:
-        top_ids, z, stats = find_top_k(head, labels, top_k, budget)
+        found = find_top_k(head, labels, top_k, budget)
         if score_ids is None and not head.differentiable:
-            results = LogProbs(*log_probs_and_entropy(stats, head.transform))._asdict()
-            return results | {"top_ids": top_ids, "top_log_probs": log_probs_of(z, stats, head.transform)}
+            return found._asdict()
+        top_ids = found.top_ids
         ids.insert(0, top_ids)
     log_probs, entropy, scored = score_log_probs(head, labels, torch.cat(ids, 1), budget)
     results = {"log_probs": log_probs, "entropy": entropy}

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import max_pool1d
 
-from .softmax import GROUP_SIZE, MIN_EXPONENT, LogitTransform
+from .softmax import GROUP_SIZE, LN2, MIN_EXPONENT, LogitTransform, RowStats, softmax_moments
 
 BLOCK_ROWS = 2048  # the most rows in a block
 CHUNK_COLUMNS = 4096  # vocabulary columns in a chunk of a full block
@@ -61,6 +60,15 @@ def _gradient(e: Tensor, d: Tensor, is_label: Tensor, coefs: Tensor) -> Tensor:
     return torch.where(is_label, label_grad, e * (exp_coef + entropy_coef * d))
 
 
+def _raise_maxima(maxima: Tensor, z: Tensor, first_column: int) -> None:
+    """Raises each group's entry in `maxima` to the largest of its scores in `z`, which starts at `first_column`."""
+    first, skipped = divmod(first_column, GROUP_SIZE)
+    padded = torch.nn.functional.pad(z, (skipped, -(skipped + z.shape[1]) % GROUP_SIZE), value=-torch.inf)
+    found = padded.view(len(z), -1, GROUP_SIZE).amax(2)
+    target = maxima[:, first : first + found.shape[1]]
+    target.clamp_(min=found[:, : target.shape[1]])
+
+
 def label_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, transform: LogitTransform
 ) -> Tensor:
@@ -83,19 +91,41 @@ def exp_sums(
     shift: Tensor,
     transform: LogitTransform,
     out: Tensor | None,
+    maxima: Tensor | None = None,
 ) -> Tensor:
     """Returns sum_exp and sum_exp_d, the sums of E and E * d without the label, as (2, N).
 
     `out`, if given, receives E, times `1 - z**2` under a softcap, and 0 at the label.
+    `maxima` (N, V // GROUP_SIZE), if given, receives the largest z of each whole group.
     """
     sums = shift.new_zeros(2, len(hidden))
+    if maxima is not None:
+        maxima.fill_(-torch.inf)
     for columns, z in _scores(hidden, weight, bias, transform):
+        if maxima is not None:
+            _raise_maxima(maxima, z, columns.start)
         d = _exponent(z, shift, transform)
         e = d.exp2().masked_fill_(_is_label(labels, columns), 0)
         sums += torch.stack([e.sum(1), d.mul_(e).sum(1)])
         if out is not None:
             out[:, columns] = e if transform.softcap is None else e * (1 - z * z)
     return sums
+
+
+def gradient_coefs(stats: RowStats, transform: LogitTransform, grad_outputs: Tensor) -> Tensor:
+    """Computes the per-row coefficients of the raw logits' gradient.
+
+    `grad_outputs` is (2, N): grad_log_probs and grad_entropy. The result is (3, N): exp_coef, entropy_coef, label_grad.
+    The label's gradient is `label_grad`. Any other token's is `E * (exp_coef + entropy_coef * d)`, times `1 - z**2`
+    under a softcap.
+    """
+    shifted_label, total, mean = softmax_moments(stats, transform)
+    grad_log_probs, grad_entropy = grad_outputs / total  # E / total is a probability
+    linear = transform.scale / transform.temperature
+    centered_label = shifted_label.clamp(min=MIN_EXPONENT) - mean
+    label_grad = grad_log_probs * stats.sum_exp - grad_entropy * shifted_label.exp() * centered_label
+    exp_coef = (grad_entropy * mean - grad_log_probs) * linear
+    return torch.stack([exp_coef, grad_entropy * (-LN2 * linear), label_grad * transform.derivative(stats.label_score)])
 
 
 def recompute_gradient(
@@ -136,8 +166,7 @@ def _logit_rows(logits: Tensor) -> Iterator[tuple[slice, Tensor]]:
 def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform, maxima: Tensor | None = None) -> Tensor:
     """Returns the fields of `RowStats`, as (4, A * B), from logits (A, B, V).
 
-    A skipped row gets zeros, which give a log-probability and an entropy of 0. `maxima` (A * B, groups), if given,
-    receives the largest of every GROUP_SIZE adjacent logits.
+    A skipped row gets zeros, which give a log-probability and an entropy of 0. `maxima` is as in `exp_sums`.
     """
     out = torch.empty(4, len(labels), dtype=torch.float32)
     for rows, z in _logit_rows(logits):
@@ -147,7 +176,7 @@ def logit_sums(logits: Tensor, labels: Tensor, transform: LogitTransform, maxima
         e = d.exp2().scatter_(1, label, 0)
         out[:, rows] = torch.stack([z.gather(1, label)[:, 0], shift, e.sum(1), (e * d).sum(1)])
         if maxima is not None:
-            maxima[rows] = max_pool1d(z, GROUP_SIZE, ceil_mode=True)
+            _raise_maxima(maxima[rows].fill_(-torch.inf), z, 0)
     return out.masked_fill_(labels < 0, 0)
 
 
@@ -182,6 +211,13 @@ def selected_scores(
     return _cap(raw if bias is None else raw + bias[real], transform).masked_fill_(ids < 0, 0)
 
 
+def without_repeats(ids: Tensor) -> Tensor:
+    """Returns `ids` (N, K) with -1 for each that occurs earlier in its row."""
+    ordered, order = ids.sort(dim=1, stable=True)
+    is_new = ordered.diff(dim=1, prepend=torch.full_like(ordered[:, :1], -1)) != 0
+    return torch.empty_like(ids).scatter_(1, order, ordered.where(is_new, -1))
+
+
 def weighted_row_sums(matrix: Tensor, index: Tensor, factors: Tensor, offsets: Tensor, out: Tensor, add: bool) -> None:
     """Writes the sum of `factors[j] * matrix[index[j]]` over `offsets[i] <= j < offsets[i + 1]` to `out[i]`.
 
@@ -200,6 +236,25 @@ def clear_columns(chunk: Tensor, ids: Tensor, first_column: int) -> None:
     """Writes 0 at each row's `ids` (N, K) in `chunk`, whose columns are the tokens from `first_column` on."""
     inside = (ids >= first_column) & (ids < first_column + chunk.shape[1])
     chunk[inside.nonzero()[:, 0], ids[inside] - first_column] = 0
+
+
+def largest(values: Tensor, k: int) -> Tensor:
+    """Returns the columns (N, k) of the `k` largest of each row of the fp32 `values`, in any order. NaN is largest."""
+    return values.topk(k, sorted=False).indices
+
+
+def group_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, groups: Tensor, transform: LogitTransform
+) -> Tensor:
+    """Returns the scores z of each row's `groups` (N, K), fp32 (N, K * GROUP_SIZE). Those past V are undefined."""
+    out = hidden.new_empty(groups.numel(), GROUP_SIZE, dtype=torch.float32)
+    ordered, order = groups.flatten().sort()
+    present, counts = ordered.unique_consecutive(return_counts=True)
+    for group, entries in zip(present.tolist(), order.split(counts.tolist()), strict=True):
+        tokens, rows = slice(group * GROUP_SIZE, (group + 1) * GROUP_SIZE), entries // groups.shape[1]
+        for columns, z in _scores(hidden[rows], weight[tokens], None if bias is None else bias[tokens], transform):
+            out[entries, columns] = z
+    return out.view(len(groups), -1)
 
 
 # The divergence's kernels read the scores of two models, p and q, each (N, V) with its `scale_log2`. `norms` (4, N)
@@ -243,7 +298,8 @@ def kl_to_mixture(z_p: Tensor, z_q: Tensor, scale_p: float, scale_q: float, norm
     for rows in _slices(*z_p.shape):
         logs = _log2_probs(z_p[rows], scale_p, norms[:2, rows]), _log2_probs(z_q[rows], scale_q, norms[2:, rows])
         for i, ratio in enumerate(_over_mixture(*logs, beta)):
-            out[i, rows] = _weighted(logs[i], ratio).sum(1)
+            # The probabilities sum to 1 only roughly, and the gradient subtracts this mean from values close to it.
+            out[i, rows] = _weighted(logs[i], ratio).sum(1) / logs[i].exp2().sum(1)
     return out
 
 

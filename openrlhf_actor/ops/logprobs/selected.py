@@ -17,18 +17,14 @@ from .forward import forward
 from .head import Head
 from .logits import logprobs_from_logits
 from .operands import check_gathered
-from .softmax import LN2, MIN_EXPONENT, LogitTransform, RowStats, gradient_coefs, log_probs_of
+from .softmax import LN2, MIN_EXPONENT, LogitTransform, RowStats, log_probs_of
 
 
 def support_log_probs(head: Head, labels: Tensor, support_ids: Tensor) -> Tensor:
     """Returns each label's log-probability (N,) among itself and its row's `support_ids`, with no other token read."""
-    ids = torch.cat([labels[:, None], support_ids], 1)
-    ids = ids.where(_is_first(ids), -1)
+    ids = backend_for(head.hidden).without_repeats(torch.cat([labels[:, None], support_ids], 1))
     z = head.hidden.gather(1, ids.clamp(min=0)) if head.weight is None else _SelectedScores.apply(*head, ids)
-    z = z.float().masked_fill(ids < 0, -math.inf)
-    shifted = (z - z.amax(1, keepdim=True)) * (head.transform.scale_log2 * LN2)
-    # As in the whole vocabulary, the label stays out of the sum, so that `1 - p` keeps its digits.
-    return (shifted[:, 0] - (shifted[:, 1:].exp().sum(1) + shifted[:, 0].expm1()).log1p()).clamp(max=0)
+    return _FirstAmongAll.apply(z.float(), ids, head.transform.scale_log2 * LN2)
 
 
 def score_log_probs(head: Head, labels: Tensor, score_ids: Tensor, budget: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,11 +44,25 @@ def score_log_probs(head: Head, labels: Tensor, score_ids: Tensor, budget: int) 
     return log_probs, entropy, scored  # type: ignore[return-value]
 
 
-def _is_first(ids: Tensor) -> Tensor:
-    """Marks the first occurrence of each id in its row, and no -1."""
-    ordered, order = ids.sort(dim=1, stable=True)
-    is_new = ordered.diff(dim=1, prepend=torch.full_like(ordered[:, :1], -1)) != 0
-    return torch.empty_like(is_new).scatter_(1, order, is_new)
+class _FirstAmongAll(torch.autograd.Function):
+    """The log-softmax of `scale * z` (N, K) at column 0, over the columns whose id is not -1."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, ids: Tensor, scale: float) -> Tensor:
+        z = z.masked_fill(ids < 0, -math.inf)
+        shifted = z.sub_(z.amax(1, keepdim=True)).mul_(scale)
+        # As in the whole vocabulary, the label stays out of the sum, so that `1 - p` keeps its digits.
+        e = shifted.exp()
+        rest = e[:, 1:].sum(1)
+        factors = (rest + e[:, 0]).reciprocal_().mul_(-scale)
+        torch.neg(rest, out=e[:, 0])
+        ctx.save_for_backward(e.mul_(factors[:, None]))
+        return (shifted[:, 0] - (rest + shifted[:, 0].expm1()).log1p()).clamp(max=0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * grad[:, None], None, None
 
 
 class _SelectedScores(torch.autograd.Function):
@@ -132,13 +142,14 @@ class _Scored(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             grads = backward(problem, saved, grad_log_probs, grad_entropy, list(ctx.needs_input_grad[:3]))
 
-        coefs = gradient_coefs(stats, transform, torch.stack([grad_log_probs, grad_entropy]))
+        coefs = backend_for(hidden).gradient_coefs(stats, transform, torch.stack([grad_log_probs, grad_entropy]))
         exp_coef, entropy_coef, label_grad = coefs[:, :, None]
         d = ((z - stats.shift[:, None]) * transform.scale_log2).clamp(min=MIN_EXPONENT)
         left_out = d.exp2() * (exp_coef + entropy_coef * d) * (1 if transform.softcap is None else 1 - z * z)
         left_out[:, :1] = label_grad
         direct = torch.cat([-grad_scored.sum(1, keepdim=True), grad_scored], 1) * transform.derivative(z)
-        _sparse_backward(hidden, weight, ids, left_out.where(_is_first(ids), 0) + direct, grads, add=True)
+        is_first = backend_for(hidden).without_repeats(ids) >= 0
+        _sparse_backward(hidden, weight, ids, left_out.where(is_first, 0) + direct, grads, add=True)
         return *grads, *(None,) * 5
 
 

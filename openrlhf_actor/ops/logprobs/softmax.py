@@ -15,7 +15,7 @@ from torch import Tensor
 LN2 = math.log(2)
 # 2**MIN_EXPONENT is 0 in fp32, so clamping d to it leaves E unchanged and turns 0 * -inf into 0.
 MIN_EXPONENT = -256.0
-GROUP_SIZE = 32  # adjacent tokens for which top-k keeps one maximum
+GROUP_SIZE = 64  # adjacent tokens for which top-k keeps one maximum
 
 
 class LogProbs(NamedTuple):
@@ -77,7 +77,7 @@ class RowStats(NamedTuple):
     sum_exp_d: Tensor  # sum of E * d, without the label's
 
 
-def _softmax_moments(stats: RowStats, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
+def softmax_moments(stats: RowStats, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the label's shifted logit, the sum of E with the label's, and the mean shifted logit, in nats."""
     shifted_label = (stats.label_score - stats.shift) * (transform.scale_log2 * LN2)
     label_exp = shifted_label.exp()
@@ -87,28 +87,12 @@ def _softmax_moments(stats: RowStats, transform: LogitTransform) -> tuple[Tensor
 
 def log_probs_and_entropy(stats: RowStats, transform: LogitTransform) -> tuple[Tensor, Tensor]:
     """Computes each row's log-probability and entropy, both (N,), from its statistics."""
-    shifted_label, _, mean = _softmax_moments(stats, transform)
+    shifted_label, _, mean = softmax_moments(stats, transform)
     log_total = (stats.sum_exp + shifted_label.expm1()).log1p()
     return (shifted_label - log_total).clamp(max=0), (log_total - mean).clamp(min=0)
 
 
 def log_probs_of(z: Tensor, stats: RowStats, transform: LogitTransform) -> Tensor:
     """Computes the log-probabilities of any tokens from their scores `z` (N, K) and their rows' statistics."""
-    log_total = (stats.sum_exp + _softmax_moments(stats, transform)[0].expm1()).log1p()
+    log_total = (stats.sum_exp + softmax_moments(stats, transform)[0].expm1()).log1p()
     return ((z - stats.shift[:, None]) * (transform.scale_log2 * LN2) - log_total[:, None]).clamp(max=0)
-
-
-def gradient_coefs(stats: RowStats, transform: LogitTransform, grad_outputs: Tensor) -> Tensor:
-    """Computes the per-row coefficients of the raw logits' gradient.
-
-    `grad_outputs` is (2, N): grad_log_probs and grad_entropy. The result is (3, N): exp_coef, entropy_coef, label_grad.
-    The label's gradient is `label_grad`. Any other token's is `E * (exp_coef + entropy_coef * d)`, times `1 - z**2`
-    under a softcap.
-    """
-    shifted_label, total, mean = _softmax_moments(stats, transform)
-    grad_log_probs, grad_entropy = grad_outputs / total  # E / total is a probability
-    linear = transform.scale / transform.temperature
-    centered_label = shifted_label.clamp(min=MIN_EXPONENT) - mean
-    label_grad = grad_log_probs * stats.sum_exp - grad_entropy * shifted_label.exp() * centered_label
-    exp_coef = (grad_entropy * mean - grad_log_probs) * linear
-    return torch.stack([exp_coef, grad_entropy * (-LN2 * linear), label_grad * transform.derivative(stats.label_score)])

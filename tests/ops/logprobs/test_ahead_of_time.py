@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from openrlhf_actor.ops.logprobs import LogitTransform
+from openrlhf_actor.ops.logprobs.softmax import RowStats
 
 pytest.importorskip("triton")
 from openrlhf_actor.ops.attention.kernels import sum_rows
@@ -21,6 +22,7 @@ def launch_everything(rows, dtype, transform, biased, columns=1000):
     launch.max_scores(hidden, weight, bias, transform)
     launch.exp_sums(hidden, weight, bias, labels, shift, transform, None)
     launch.exp_sums(hidden, weight, bias, labels, shift, transform, chunk)
+    launch.gradient_coefs(RowStats(*torch.zeros(4, rows)), transform, coefs[1:])
     launch.recompute_gradient(hidden, weight, bias, labels, shift, coefs, transform, chunk)
     launch.gradient_from_exp(chunk, labels, labels, coefs, chunk)
     launch.scale_rows(hidden, shift, dtype)
@@ -44,7 +46,7 @@ def launch_everything(rows, dtype, transform, biased, columns=1000):
 def test_kernels_fit_shared_memory(capability, dtype, softcap, biased):
     with compiling_for(capability) as compiled:
         launch_everything(300, dtype, LogitTransform(softcap=softcap), biased)
-    assert len(compiled) == 10
+    assert len(compiled) == 11
     for kernel in compiled:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
@@ -55,7 +57,7 @@ def test_token_count_chunk_width_and_temperature_compile_nothing_new(capability)
     with compiling_for(capability) as compiled:
         for rows, columns, temperature in (300, 1000, 1.0), (1, 256, 0.7), (16, 1, 2.0), (37, 513, 1.0):
             launch_everything(rows, torch.bfloat16, LogitTransform(temperature=temperature), False, columns)
-    assert len({kernel.hash for kernel in compiled}) == 10
+    assert len({kernel.hash for kernel in compiled}) == 11
 
 
 @pytest.mark.parametrize(("capability", "dtype", "softcap"), [(89, torch.float32, 30.0), (90, torch.bfloat16, None)])
@@ -69,8 +71,12 @@ def test_the_readouts_kernels_compile_once_for_any_number_of_rows_and_ids(capabi
             launch.weighted_row_sums(weight, ids, stats, ids, hidden, add=True)
             launch.clear_columns(chunk, ids, rows)
             launch.logit_sums(z[None], ids, transform, z)
+            launch.exp_sums(hidden, weight, None, ids, stats, transform, None, z)
+            launch.largest(z, width)
+            launch.group_scores(hidden, weight, None, ids, transform)
+            launch.without_repeats(ids)
             launch.norms_and_kl(z, z, 1.0, beta)
             launch.kl_to_mixture(z, z, 1.0, 1.0, stats[:4], beta)
             launch.divergence_gradient(z, z, 1.0, 1.0, stats, beta, softcap is not None, stats[1], chunk)
-    assert len({kernel.hash for kernel in compiled}) == 7
+    assert len({kernel.hash for kernel in compiled}) == 11
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_BYTES[capability] for kernel in compiled)

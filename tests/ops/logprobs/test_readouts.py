@@ -6,6 +6,7 @@ import torch
 from openrlhf_actor import linear_logprobs
 from openrlhf_actor.ops.logprobs import Head, LogitTransform, read_head
 from openrlhf_actor.ops.logprobs.backend import backend_for
+from openrlhf_actor.ops.logprobs.softmax import GROUP_SIZE
 
 from .oracle import RELATIVE, draw, relative_error
 from .readouts_oracle import at, check_readout, draw_ids, log_softmax
@@ -53,6 +54,49 @@ def test_top_k_with_ties_neighbours_and_banned_tokens(device):
     hidden[0], bias[64:70], bias[598:], bias[100:400] = 0, 30, 30, -torch.inf
     with torch.no_grad():
         check_readout(hidden, weight, labels % 50, bias, top_k=20)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(("dtype", "vocabulary"), [(torch.bfloat16, 601), (torch.float32, 8 * GROUP_SIZE)], ids=str)
+def test_top_k_searches_only_the_best_groups(dtype, vocabulary, device):
+    hidden, weight, labels = draw(6, 40, vocabulary, dtype, device)
+    bias = torch.full((vocabulary,), -20.0, device=device)  # so that a tile's padding would win
+    bias[100:200], bias[-2:], bias[300:302], hidden[0], labels = -torch.inf, -12, -12, 0, labels % 100
+    labels[1], bias[7] = 7, -90  # this row overflows
+    with torch.no_grad():
+        check_readout(hidden, weight, labels, bias, top_k=5, entropy=True)
+
+
+@pytest.mark.interpreter
+def test_the_largest_values_are_found_among_ties_and_non_finite_ones(device):
+    values = torch.randn(6, 150, device=device)
+    values[1], values[2], values[3, 3:], values[4] = values[1].round(), -1, -torch.inf, -values[4].abs()
+    values[5, :3] = torch.tensor([-torch.nan, torch.inf, torch.nan])
+    for k in 1, 9, 150:
+        columns = backend_for(values).largest(values, k)
+        assert (columns.sort().values.diff() > 0).all()
+        found = values.gather(1, columns).sort(descending=True).values
+        torch.testing.assert_close(found, values.topk(k).values, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.interpreter
+def test_only_the_first_copy_of_an_id_is_kept(device):
+    ids = torch.randint(-1, 100, (2, 140), device=device)
+    want = [[-1 if token in row[:at] else token for at, token in enumerate(row)] for row in ids.tolist()]
+    assert backend_for(ids).without_repeats(ids).tolist() == want
+
+
+def test_top_k_leaves_the_labels_bits_alone(device):
+    hidden, weight, _ = draw(50, 40, 601, torch.bfloat16, device, spread=30.0)
+    labels = log_softmax(hidden, weight).argmax(1)
+    got = read_head(Head(hidden, weight, None, LogitTransform()), labels, top_k=2)
+    assert torch.equal(got["log_probs"], linear_logprobs(hidden, weight, labels).log_probs)
+    assert torch.equal(got["top_log_probs"][:, 0], got["log_probs"])
+
+
+def test_top_k_with_groups_that_straddle_the_references_chunks(device):
+    with torch.no_grad():
+        check_readout(*draw(700, 8, 7001, torch.float32, device), top_k=3)
 
 
 @pytest.mark.interpreter

@@ -28,9 +28,16 @@ def test_scored_ids_and_top_k(plan):
     check_readout(hidden, weight, labels, score_ids=draw_ids(labels, V, 70), top_k=8, **plan)
 
 
-def test_top_k_over_several_blocks():
+@pytest.mark.parametrize("k", [64, 300])
+def test_top_k_over_several_blocks(k):
     with torch.no_grad():
-        check_readout(*draw(2500, 1536, V, torch.bfloat16, "cuda"), top_k=64, entropy=True)
+        check_readout(*draw(3500, 1536, V, torch.bfloat16, "cuda"), top_k=k, entropy=True, budget=0)
+
+
+def test_top_k_at_a_low_temperature_repeats_the_sweeps_scores():
+    hidden, weight, labels = draw(500, 1536, V, torch.bfloat16, "cuda")
+    got = read_head(Head(hidden, weight, None, LogitTransform(temperature=1e-6)), labels, top_k=4)
+    assert (got["top_log_probs"].logsumexp(1).abs() < 1e-3).all()
 
 
 def test_a_support_with_a_token_in_every_row():

@@ -6,6 +6,7 @@ import triton.language as tl
 from .. import softmax
 
 MIN_EXPONENT = tl.constexpr(softmax.MIN_EXPONENT)
+LN2 = tl.constexpr(softmax.LN2)
 GROUP_SIZE = tl.constexpr(softmax.GROUP_SIZE)
 
 

@@ -4,19 +4,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import triton_utils
 from ...triton_utils import with_unit_stride
-from ..softmax import LogitTransform
-from . import divergence, matmul, selected, streaming, tiling
+from .. import reference
+from ..softmax import GROUP_SIZE, LogitTransform, RowStats
+from . import divergence, matmul, selected, streaming, tiling, top_k
 
 BLOCK_ROWS = 16384
 CHUNK_COLUMNS = 8192
 EXP_SCRATCH_BYTES = 5 << 28  # 4,096 rows of the largest common vocabularies
 _STREAM_BLOCK = 4096  # elements that one block of a streaming kernel holds
 _PAIR_BLOCK, _PAIR_WARPS = 2048, 4  # the same, and its warps, for a kernel that reads two matrices
+_MAX_RANKED = 16384  # the longest row that `top_k.largest` holds in registers
+_RANKED_PER_WARP = 512
+_GROUP_TILE = {"BM": 128, "num_warps": 4, "num_stages": 3}
+_SCORES_TILE = {"BN": 64, "num_warps": 4, "num_stages": 3}
+_SCORES_BYTES = 256  # of each row of the weight, in one step
+# Without `maxnreg`, the assembler saves registers by waiting for each row before it asks for the next.
+_ROW_SUMS_TILE = {"ROWS": 8, "BLOCK": 512, "num_warps": 2, "maxnreg": 80}
 
 
 def _aligned(matrix: Tensor) -> bool:
@@ -52,6 +60,7 @@ def _sweep(
     shift: Tensor | None = None,
     coefs: Tensor | None = None,
     out: Tensor | None = None,
+    maxima: Tensor | None = None,
 ) -> Tensor:
     """Launches `matmul.sweep` in `mode`. Returns each column tile's reductions, (tiles, fields, N)."""
     hidden, weight, bias = (
@@ -80,6 +89,7 @@ def _sweep(
         coefs,
         partial if fields else None,
         operand(out, tile.block_m, tile.block_n),
+        maxima,
         rows,
         columns,
         hidden.stride(0),
@@ -112,8 +122,18 @@ def exp_sums(
     shift: Tensor,
     transform: LogitTransform,
     out: Tensor | None,
+    maxima: Tensor | None = None,
 ) -> Tensor:
-    return _sweep(matmul.SUMS, hidden, weight, bias, transform, labels, shift, out=out).sum(0)
+    return _sweep(matmul.SUMS, hidden, weight, bias, transform, labels, shift, out=out, maxima=maxima).sum(0)
+
+
+def gradient_coefs(stats: RowStats, transform: LogitTransform, grad_outputs: Tensor) -> Tensor:
+    rows, capped = grad_outputs.shape[1], transform.softcap is not None
+    out, linear = stats.shift.new_empty(3, rows), transform.scale / transform.temperature
+    args = *(tensor.contiguous() for tensor in (*stats, grad_outputs)), out, rows, transform.scale_log2, linear
+    if rows:
+        triton_utils.run(streaming.gradient_coefs, (cdiv(rows, 128),), out, *args, CAPPED=capped, BLOCK=128)
+    return out
 
 
 def recompute_gradient(
@@ -200,21 +220,53 @@ def selected_scores(
     hidden, weight, ids = with_unit_stride(hidden), with_unit_stride(weight), ids.contiguous()
     bias, out = None if bias is None else with_unit_stride(bias), hidden.new_empty(ids.shape, dtype=torch.float32)
     args = hidden, weight, bias, ids, out, ids.shape[1], hidden.stride(0), weight.stride(0), transform.tanh_scale
-    grid, block_k = (len(ids), cdiv(ids.shape[1], 64)), 256 // hidden.element_size()
-    triton_utils.run(selected.scores, grid, hidden, *args, H=hidden.shape[1], BN=64, BK=block_k)
+    grid, block_k = (len(ids), cdiv(ids.shape[1], _SCORES_TILE["BN"])), _SCORES_BYTES // hidden.element_size()
+    triton_utils.run(selected.scores, grid, hidden, *args, H=hidden.shape[1], BK=block_k, **_SCORES_TILE)
+    return out
+
+
+def without_repeats(ids: Tensor) -> Tensor:
+    ids, out = ids.contiguous(), ids.new_empty(ids.shape)
+    grid = len(ids), cdiv(ids.shape[1], 128)
+    triton_utils.run(selected.without_repeats, grid, ids, ids, out, ids.shape[1], BLOCK=128, STEP=16, num_warps=1)
     return out
 
 
 def weighted_row_sums(matrix: Tensor, index: Tensor, factors: Tensor, offsets: Tensor, out: Tensor, add: bool) -> None:
     matrix, (rows, width) = with_unit_stride(matrix), out.shape
     args = matrix, index, factors, offsets, out, matrix.stride(0)
-    options = {"ADD": add, "WIDTH": width, "ROWS": 8, "BLOCK": 512, "num_warps": 2}
-    triton_utils.run(selected.weighted_row_sums, (rows, cdiv(width, 512)), out, *args, **options)
+    grid = rows, cdiv(width, _ROW_SUMS_TILE["BLOCK"])
+    triton_utils.run(selected.weighted_row_sums, grid, out, *args, ADD=add, WIDTH=width, **_ROW_SUMS_TILE)
 
 
 def clear_columns(chunk: Tensor, ids: Tensor, first_column: int) -> None:
     args = chunk, ids.contiguous(), ids.shape[1], first_column, chunk.shape[1], chunk.stride(0)
     triton_utils.run(selected.clear_columns, (len(ids), cdiv(ids.shape[1], 128)), chunk, *args, BLOCK=128)
+
+
+def largest(values: Tensor, k: int) -> Tensor:
+    rows, width = values.shape
+    if width > _MAX_RANKED:
+        return reference.largest(values, k)
+    values, out = with_unit_stride(values), values.new_empty(rows, k, dtype=torch.int64)
+    block = max(128, next_power_of_2(width))
+    options = {"WIDTH": width, "BLOCK": block, "num_warps": max(1, block // _RANKED_PER_WARP)}
+    triton_utils.run(top_k.largest, (rows,), values, values, out, k, values.stride(0), **options)
+    return out
+
+
+def group_scores(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, groups: Tensor, transform: LogitTransform
+) -> Tensor:
+    hidden, weight = with_unit_stride(hidden), with_unit_stride(weight)
+    bias, (rows, width) = None if bias is None else with_unit_stride(bias), groups.shape
+    out = hidden.new_empty(rows, width * GROUP_SIZE, dtype=torch.float32)
+    ordered, order = groups.flatten().to(torch.int16 if len(weight) < GROUP_SIZE << 15 else torch.int32).sort()
+    args = hidden, weight, bias, ordered, order, out, len(order), width, len(weight), hidden.stride(0), weight.stride(0)
+    options = {"H": hidden.shape[1], "BK": 32 if hidden.dtype == torch.float32 else 64, **_GROUP_TILE}
+    grid = (cdiv(len(order), _GROUP_TILE["BM"]),)
+    triton_utils.run(top_k.group_scores, grid, hidden, *args, transform.tanh_scale, **options)
+    return out
 
 
 def _over_pair(kernel: Any, splits: int, z_p: Tensor, z_q: Tensor, *args: Any, **constants: Any) -> None:

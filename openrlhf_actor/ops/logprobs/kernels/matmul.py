@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...triton_utils import INTERPRETED, narrowed
-from .elementwise import clamp_exponent, load_coefs, tanh
+from .elementwise import GROUP_SIZE, clamp_exponent, load_coefs, tanh
 
 # What `sweep` does with a tile of scores.
 MAXIMUM = tl.constexpr(0)
@@ -71,7 +71,7 @@ def label_scores(
 
 @triton.jit(
     do_not_specialize=["n_rows", "n_columns"],
-    do_not_specialize_on_alignment=["bias", "labels", "shift", "coefs", "partial"],
+    do_not_specialize_on_alignment=["bias", "labels", "shift", "coefs", "partial", "maxima"],
 )
 def sweep(
     hidden: tl.tensor,  # hidden, weight and out are tensor descriptors under TMA, else pointers
@@ -82,6 +82,7 @@ def sweep(
     coefs: tl.tensor | None,
     partial: tl.tensor | None,  # (column tiles, 1 or 2, n_rows): summed afterwards, in a fixed order
     out: tl.tensor | None,
+    maxima: tl.tensor | None,  # (n_rows, whole groups)
     n_rows: tl.int32,
     n_columns: tl.int32,
     hidden_stride: tl.tensor,
@@ -100,7 +101,7 @@ def sweep(
     """Computes the scores z tile by tile, and reduces or transforms each tile as MODE says.
 
     MAXIMUM writes each row's largest z to `partial`. SUMS writes the sums of E and E * d there, and E to `out` if
-    given. GRADIENT writes the raw logits' gradient to `out`.
+    given. GRADIENT writes the raw logits' gradient to `out`. `maxima`, if given, receives each group's largest z.
     """
     row_tiles, column_tiles = tl.cdiv(n_rows, BM), tl.cdiv(n_columns, BN)
     # A second counter keeps the epilogue independent of the prologue, so the next tile's loads overlap it.
@@ -124,6 +125,13 @@ def sweep(
             z += tl.load(bias + _clamped(j, BN, n_columns)).to(tl.float32)[None, :]
         if tanh_scale is not None:
             z = tanh(z * tanh_scale)
+        if maxima is not None:
+            groups, n_groups = j * (BN // GROUP_SIZE) + tl.arange(0, BN // GROUP_SIZE), n_columns // GROUP_SIZE
+            tl.store(
+                maxima + rows.to(tl.int64)[:, None] * n_groups + groups[None, :],
+                tl.max(tl.reshape(z, (BM, BN // GROUP_SIZE, GROUP_SIZE)), 2),
+                mask=real_row[:, None] & (groups < n_groups)[None, :],
+            )
 
         if MODE == MAXIMUM:
             tl.store(partial + j * n_rows + rows, tl.max(tl.where(real_column, z, float("-inf")), 1), mask=real_row)

@@ -44,6 +44,19 @@ def scores(
     tl.store(out + row * n_ids + lanes, z, mask=lanes < n_ids)
 
 
+@triton.jit(do_not_specialize=["n_ids"], do_not_specialize_on_alignment=["ids"])
+def without_repeats(ids: tl.tensor, out: tl.tensor, n_ids: tl.int32, BLOCK: tl.constexpr, STEP: tl.constexpr) -> None:
+    """Copies BLOCK of one row's `ids` to `out`, with -1 for each that occurs earlier in the row."""
+    start, first = tl.program_id(0).to(tl.int64) * n_ids, tl.program_id(1) * BLOCK
+    lanes = first + tl.arange(0, BLOCK)
+    token = tl.load(ids + start + lanes, mask=lanes < n_ids, other=-1).to(tl.int32)
+    for at in range(0, tl.minimum(first + BLOCK, n_ids), STEP):
+        for i in tl.static_range(STEP):
+            earlier = tl.load(ids + start + at + i, mask=at + i < n_ids, other=-1).to(tl.int32)
+            token = tl.where((token == earlier) & (at + i < lanes), -1, token)
+    tl.store(out + start + lanes, token, mask=lanes < n_ids)
+
+
 @triton.jit
 def weighted_row_sums(
     matrix: tl.tensor,
@@ -62,10 +75,12 @@ def weighted_row_sums(
     start, stop = tl.load(offsets + row), tl.load(offsets + row + 1)
     total, to = tl.zeros((BLOCK,), tl.float32), out + row * WIDTH + columns
     for first in range(start, stop, ROWS):
-        for i in tl.static_range(ROWS):  # unrolled, so that several loads are in flight
-            source = tl.load(index + first + i, mask=first + i < stop, other=-1)
-            values = tl.load(matrix + source * stride + columns, mask=(source >= 0) & (columns < WIDTH), other=0.0)
-            total += values.to(tl.float32) * tl.load(factors + first + i, mask=first + i < stop, other=0.0)
+        entries = first + tl.arange(0, ROWS)[:, None]  # one tile, so that its loads are in flight together
+        source = tl.load(index + entries, mask=entries < stop, other=-1)
+        factor = tl.load(factors + entries, mask=entries < stop, other=0.0)
+        present = (source >= 0) & (columns < WIDTH)[None, :]
+        values = tl.load(matrix + source * stride + columns[None, :], mask=present, other=0.0)
+        total += tl.sum(values.to(tl.float32) * factor, 0)
     if ADD:
         total += tl.load(to, mask=columns < WIDTH).to(tl.float32)
     tl.store(to, narrowed(total, out.dtype.element_ty), mask=columns < WIDTH)

@@ -4,7 +4,41 @@ import triton
 import triton.language as tl
 
 from ...triton_utils import narrowed
-from .elementwise import GROUP_SIZE, MIN_EXPONENT, clamp_exponent, load_coefs
+from .elementwise import GROUP_SIZE, LN2, MIN_EXPONENT, clamp_exponent, load_coefs
+
+
+@triton.jit(
+    do_not_specialize=["n_rows"],
+    do_not_specialize_on_alignment=["label_score", "shift", "sum_exp", "sum_exp_d", "grad_outputs"],
+)
+def gradient_coefs(
+    label_score: tl.tensor,
+    shift: tl.tensor,
+    sum_exp: tl.tensor,
+    sum_exp_d: tl.tensor,
+    grad_outputs: tl.tensor,
+    out: tl.tensor,
+    n_rows: tl.int32,
+    scale_log2: tl.tensor,
+    linear: tl.tensor,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes exp_coef, entropy_coef and label_grad to `out` (3, n_rows)."""
+    # One launch for two dozen of PyTorch's, at a point where the device is idle until the host is through with them.
+    lanes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    rows, real = tl.minimum(lanes, n_rows - 1), lanes < n_rows
+    z, others = tl.load(label_score + rows), tl.load(sum_exp + rows)
+    d = clamp_exponent((z - tl.load(shift + rows)) * scale_log2)
+    e = tl.exp2(d)
+    total = others + e
+    mean = (tl.load(sum_exp_d + rows) + e * d) / total * LN2
+    grad_log_probs, grad_entropy = tl.load(grad_outputs + rows) / total, tl.load(grad_outputs + n_rows + rows) / total
+    derivative = linear * (1 - z * z) if CAPPED else linear
+    label_grad = (grad_log_probs * others - grad_entropy * e * (d * LN2 - mean)) * derivative
+    tl.store(out + lanes, (grad_entropy * mean - grad_log_probs) * linear, mask=real)
+    tl.store(out + n_rows + lanes, grad_entropy * (linear * -LN2), mask=real)
+    tl.store(out + 2 * n_rows + lanes, label_grad, mask=real)
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["index", "labels", "coefs"])
@@ -52,7 +86,7 @@ def logit_sums(
     logits: tl.tensor,
     labels: tl.tensor,
     out: tl.tensor,  # (4, n_rows), zeroed
-    maxima: tl.tensor | None,  # (n_rows, groups)
+    maxima: tl.tensor | None,  # (n_rows, whole groups)
     n_rows: tl.int32,
     inner: tl.int32,
     outer_stride: tl.int64,  # both strides count in ALIGN elements
@@ -74,7 +108,7 @@ def logit_sums(
             z = tl.load(start + columns, mask=columns < V, other=0.0).to(tl.float32)
             z = tl.where(columns < V, z, float("-inf"))
             if maxima is not None:
-                groups, n_groups = first // GROUP_SIZE + tl.arange(0, BLOCK // GROUP_SIZE), tl.cdiv(V, GROUP_SIZE)
+                groups, n_groups = first // GROUP_SIZE + tl.arange(0, BLOCK // GROUP_SIZE), V // GROUP_SIZE
                 largest = tl.max(tl.reshape(z, (BLOCK // GROUP_SIZE, GROUP_SIZE)), 1)
                 tl.store(maxima + row * n_groups + groups, largest, mask=groups < n_groups)
             new_shift = tl.maximum(shift, tl.max(z, 0))
