@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from . import triton_utils
-from .linears import MOST_LAYERS
 from .triton_utils import INTERPRETED, narrowed
 
 
@@ -95,7 +94,7 @@ def multiply(x: Tensor, layers: list[tuple[Tensor, Tensor | None]]) -> list[Tens
         _products,
         (triton.cdiv(rows, tile.rows), sum(triton.cdiv(width, tile.columns) for width in widths)),
         x,
-        *(x, rows, *operands, *(x, None, x, 0) * (MOST_LAYERS - len(layers))),  # a layer without columns
+        *(x, rows, *operands, *(x, None, x, 0) * (3 - len(layers))),  # a layer without columns
         K=depth,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
