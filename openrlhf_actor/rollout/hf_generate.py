@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ..hf.unwrap import base_model
+from ..layers.switches import Switches, all_modules, switched
 from ..layout.batch import Indices
 from ..layout.upload import upload
 from ..probe import Capabilities
@@ -53,7 +54,11 @@ def decode(
     start = ids.shape[1] - int(mask.sum(1).max())  # columns of nothing but padding
     # Padding repeats a real token: an id that no prompt uses may have a NaN embedding, which a mask does not stop.
     ids, mask = ids.where(mask, ids[:, -1:])[:, start:], mask[:, start:]
-    with _without_cudnn_attention():
+    # RecurrentGemma keeps its state on its modules, and would take a prompt of one token for the last call's next.
+    afresh: Switches = [
+        (module, "conv1d_state", None) for module in all_modules(base) if "conv1d_state" in vars(module)
+    ]
+    with _without_cudnn_attention(), switched(afresh):
         type(base).generate(
             _front(base, step, ids.device),
             ids,

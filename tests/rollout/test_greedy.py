@@ -36,6 +36,13 @@ def test_a_model_that_counts_padding_gets_none():
         assert_greedy(Actor(model), stock, n=2)
 
 
+def test_a_prompt_of_one_token_does_not_continue_an_earlier_call():
+    model, stock = twin_models("recurrent_gemma", layers=3)  # it keeps its state on its modules
+    actor = Actor(model)
+    for length in 5, 1:
+        assert_log_probs(actor.generate(torch.randint(3, 99, (2, length)), max_new_tokens=4, eos_token_id=[]), stock)
+
+
 def test_a_model_that_decodes_differently_is_refused():
     with pytest.raises(ValueError, match=r"Roberta.* other logits than its own forward"):
         Actor(tiny_model("roberta")).generate(*ragged_prompts(), max_new_tokens=2)
