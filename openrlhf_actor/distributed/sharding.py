@@ -90,7 +90,12 @@ def is_tensor_parallel(module: nn.Module) -> bool:
 
 
 def check_engine(model: nn.Module) -> None:
-    """Raises for an engine that would leave some gradients unreduced."""
+    """Raises for an engine that would leave some gradients unreduced, or that splits a call over threads."""
+    if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+        raise ValueError(
+            f"nn.DataParallel over the devices {model.device_ids} cannot split a laid-out batch. transformers' Trainer "
+            "adds it when one process sees several GPUs; start with torchrun, or set CUDA_VISIBLE_DEVICES to one."
+        )
     if callable(is_active := getattr(type(model), "is_deepcompile_active", None)) and is_active(model):
         raise ValueError(
             "DeepCompile reduces gradients only inside compiled graphs, and the Actor's head runs outside them; "

@@ -34,6 +34,11 @@ def partitioning(ds_config: Mapping[str, Any], dtype: torch.dtype) -> Iterator[N
         del held
 
 
+def is_registered() -> bool:
+    """Whether transformers partitions what it loads now, as `TrainingArguments` and accelerate have it do."""
+    return integration.is_deepspeed_zero3_enabled()
+
+
 @contextmanager
 def suspended() -> Iterator[None]:
     """Sets aside a configuration that the caller registered with transformers."""

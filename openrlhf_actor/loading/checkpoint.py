@@ -198,9 +198,10 @@ def read(checkpoint: Checkpoint, options: LoadOptions, attention: str | None, em
             dtype = options.dtype or zero3.precision(options.ds_config) or checkpoint.config.dtype or torch.float32
             keywords["dtype"] = dtype
             stack.enter_context(zero3.partitioning(options.ds_config, dtype))
+        if partitioned := zero3.is_registered():  # just now, or by the caller's trainer
             stack.enter_context(whole_shapes(empty))
         # transformers leaves a head of its own untied, but cannot see one under ZeRO-3, and ties it when it resizes.
-        if (options.zero_stage == 3 or checkpoint.adapter) and _has_own_head(checkpoint, empty):
+        if (partitioned or checkpoint.adapter) and _has_own_head(checkpoint, empty):
             config = copy.deepcopy(checkpoint.config)
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
             keywords = with_config(keywords, config)

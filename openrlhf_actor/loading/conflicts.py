@@ -79,11 +79,13 @@ def when_loading(options: LoadOptions) -> Iterator[Exception]:
 def with_checkpoint(checkpoint: Checkpoint, options: LoadOptions) -> Iterator[Exception]:
     if options.value_head is None:
         yield from _not_a_language_model(checkpoint)
-    if options.zero_stage != 3:
-        return
     stored = getattr(checkpoint.config, "quantization_config", None)
     quantization = checkpoint.keywords.get("quantization_config") or stored
-    if quantization and not getattr(quantization, "dequantize", False):
+    quantized = quantization and not getattr(quantization, "dequantize", False)
+    # Under a trainer's configuration, transformers partitions all but a quantized model.
+    if options.zero_stage != 3 and (quantized or options.load_in_4bit or not zero3.is_registered()):
+        return
+    if quantized:
         yield ValueError(f"{checkpoint.name!r} is quantized, so ZeRO-3 cannot hold it; use stage 2.")
     if checkpoint.adapter is not None:
         config = checkpoint.adapter.config

@@ -42,10 +42,10 @@ def _prepare():
     datasets.Dataset.map = lambda self, *args, num_proc=None, **options: mapped(self, *args, **options)
     initialize = deepspeed.initialize
 
-    def without_compiling(*, config, **options):
+    def without_compiling(**options):
         """PyTorch's AdamW, where DeepSpeed would first compile its own."""
-        config.get("optimizer", {}).get("params", {}).update(torch_adam=True)
-        return initialize(config=config, **options)
+        options.get("config", {}).get("optimizer", {}).get("params", {}).update(torch_adam=True)
+        return initialize(**options)
 
     deepspeed.initialize = without_compiling
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -11,12 +11,15 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
+from safetensors.torch import save_file
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Trainer, TrainingArguments, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from openrlhf_actor import Actor
 
+from ..distributed.engines import ds_config
 from ..distributed.training import Recipe, shared_checkpoint
 from ..loading.helpers import assert_same_scores, stock
 from ..tiny import VOCABULARY
@@ -54,6 +57,7 @@ def new_run():
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+        unset_hf_deepspeed_config()
 
 
 def arguments(folder, **options):
@@ -124,6 +128,31 @@ def assert_accelerate_matches_stock(base, folder, ranks):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(stock(folder / "final").state_dict(), model.state_dict(), atol=1e-5, rtol=0)
+
+
+def check_with_the_deepspeed_plugin(folder):
+    """`TrainingArguments` has the weights partitioned as they load, which hides that these files untie the head."""
+    import deepspeed
+
+    base, _ = shared_checkpoint(folder, Recipe(tied=True), layers=1)
+    if dist.get_rank() == 0:
+        tensors = {name: tensor.clone() for name, tensor in tensors_in(base).items()}
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+        save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    dist.barrier()
+    config = ds_config("zero3", train_micro_batch_size_per_gpu="auto", gradient_accumulation_steps="auto")
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2"):
+        deepspeed.init_distributed("gloo")  # accelerate does it only for a GPU
+        with new_run():
+            theirs = Trainer(stock(base), arguments(folder / "stock"), padded, dataset())
+            theirs.train()
+        for name, checkpoint in ("whole", None), ("resumed", str(folder / "whole" / "checkpoint-1")):
+            with new_run():
+                args = arguments(folder / name, deepspeed=config)
+                ours = documented()["train_with_trainer"](base, dataset(), args, checkpoint, bf16=False)
+                assert all(hasattr(p, "ds_id") for p in ours.actor.parameters())
+            got = stock(folder / name).state_dict()
+            torch.testing.assert_close(got, theirs.model.state_dict(), atol=1e-5, rtol=0)
 
 
 def check_under_ddp(folder):

@@ -1,9 +1,21 @@
-"""docs/trainers.md in one process. Its case on two ranks is in test_openrlhf.py."""
+"""docs/trainers.md in one process. Its cases on two ranks are in test_openrlhf.py."""
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-from ..loading.helpers import saved
-from .hf_trainers import assert_accelerate_matches_stock, check_accelerate, check_trainer, check_trainer_against_stock
+from openrlhf_actor import Actor
+
+from ..loading.helpers import saved, stock
+from ..tiny import tiny_model
+from .hf_trainers import (
+    assert_accelerate_matches_stock,
+    check_accelerate,
+    check_trainer,
+    check_trainer_against_stock,
+    new_run,
+)
 
 CASES = {
     "experts": ("mixtral", {}),
@@ -16,6 +28,21 @@ CASES = {
 def test_a_resumed_run_equals_an_uninterrupted_one(check, case, tmp_path):
     family, options = CASES[case]
     check(saved(tmp_path / "base", family, layers=1, tie_word_embeddings=family == "llama"), tmp_path, **options)
+
+
+def test_the_trainers_wrapper_for_several_gpus_in_one_process_is_refused():
+    actor = Actor(tiny_model(), packing_samples=True)
+    actor.model = torch.nn.DataParallel(actor.model)
+    actor.model.device_ids = [0, 1]
+    with pytest.raises(ValueError, match=r"nn\.DataParallel.*torchrun"):
+        actor(torch.arange(3, 9)[None], return_logprobs=True)
+
+
+def test_an_adapter_that_needs_whole_weights_is_refused_under_a_trainers_zero3(tmp_path):
+    get_peft_model(stock(saved(tmp_path / "base")), LoraConfig(use_dora=True)).save_pretrained(tmp_path / "dora")
+    with new_run(), pytest.raises(ValueError, match=r"use_dora=True.*use stage 2"):
+        _held = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})  # as `TrainingArguments` registers it
+        Actor(tmp_path / "dora")
 
 
 def test_both_train_as_they_train_the_stock_model(tmp_path):

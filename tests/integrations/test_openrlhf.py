@@ -7,11 +7,11 @@ import pytest
 from ..ranks import ON_THE_CPU, selected
 from .calls import check_calls, check_patch
 from .harness import run_offline
-from .hf_trainers import check_under_ddp
+from .hf_trainers import check_under_ddp, check_with_the_deepspeed_plugin
 from .ring import check_ppo_on_a_ring, check_script_on_a_ring, check_their_value_models
 from .sync import check_sharded_export, check_sync, check_tensor_parallel_sync
 from .trainers import check_ppo, check_script
-from .value_models import check_option, check_resuming, check_train_rm, check_workers
+from .value_models import check_offloaded_rewards, check_option, check_resuming, check_train_rm, check_workers
 
 pytest.importorskip("deepspeed")  # OpenRLHF itself is required: see requirements-no-deps.txt
 
@@ -44,15 +44,17 @@ CASES = {
     "sync, tensor parallel": check_tensor_parallel_sync,
     "export, fsdp2": check_sharded_export,
     "Trainer and accelerate, ddp": check_under_ddp,
+    "Trainer, zero3": check_with_the_deepspeed_plugin,
 }
+SLOW = {"value models, offloaded rewards": check_offloaded_rewards}
 
 
 @pytest.fixture(scope="module")
 def reports(request, tmp_path_factory):
-    return run_offline(selected(CASES, request), 2, tmp_path_factory, **ON_THE_CPU)
+    return run_offline(selected(CASES | SLOW, request), 2, tmp_path_factory, **ON_THE_CPU)
 
 
 @pytest.mark.xdist_group("openrlhf")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]
