@@ -53,6 +53,8 @@ def check_same(model: Any, adapter: SavedAdapter, options: LoadOptions) -> None:
 def fill(model: Any, adapter: SavedAdapter) -> None:
     weights = load_peft_weights(adapter.name, device="cpu", **adapter.keywords)
     head: Any = output_layer(model)
+    if is_value_model(model) and model.value_head_prefix != "lm_head":  # which a policy's adapter may reach
+        weights = {key: value for key, value in weights.items() if not key.startswith("base_model.model.lm_head.")}
     if is_value_model(model) and isinstance(head, ModulesToSaveWrapper):  # peft wants it, and the file may not have it
         weights.setdefault(f"base_model.model.{model.value_head_prefix}.weight", head.weight.detach().clone())
     # An adapter may carry embeddings or biases of the base model, which ZeRO-3 has partitioned by now.

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -46,7 +47,7 @@ def describe(checkpoint: Checkpoint, options: LoadOptions, head: HeadOptions) ->
 
 
 def conflicts(checkpoint: Checkpoint, head: HeadOptions) -> Iterator[Exception]:
-    """Yields what is wrong with the stored head, without loading the model."""
+    """Yields what is wrong with the stored head, without loading the model. Warns if it is to be replaced."""
     prefix, adapter = checkpoint.config.value_head_prefix, checkpoint.adapter
     if not (files := weight_files(checkpoint.name, checkpoint.keywords)):
         return  # loading says what is missing
@@ -71,6 +72,11 @@ def conflicts(checkpoint: Checkpoint, head: HeadOptions) -> Iterator[Exception]:
         yield ValueError(
             f"{name!r} has no value head {weight}, so the values would be random; "
             f"pass init_value_head=True to start a new head,{hint} or a trained value model."
+        )
+    elif weight in shapes and head.init:
+        warnings.warn(
+            f"init_value_head=True replaces the {weight} in {name!r} with a random one; leave it out to resume.",
+            stacklevel=2,
         )
 
 

@@ -192,7 +192,7 @@ class AdapterFolder:
 
     def obsolete(self) -> list[str]:
         """Lists the files that an earlier save may have added, and that must not outlive it."""
-        names = [os.path.join(name, BASE_CONFIG) for name in ("", *self._configs)]
+        names = [os.path.join(name, file) for name in ("", *self._configs) for file in (BASE_CONFIG, HEAD_FILE)]
         names += [CONFIG_NAME] if is_value_model(self._base) else []  # OpenRLHF's, with an earlier mean and std
         if not self._keeps_base_folder:
             files = CONFIG_NAME, GENERATION_CONFIG_NAME, *old_weights(self._folder / BASE_FOLDER)

@@ -1,6 +1,7 @@
 """Which folders load, and that every save loads back to the same values."""
 
 import inspect
+import warnings
 from dataclasses import fields
 from importlib.metadata import version
 from unittest import mock
@@ -112,8 +113,31 @@ def test_a_renamed_head_is_refused_before_writing(trained, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_policys_adapter_starts_a_critic(language_model, tmp_path):
-    policy = stir_adapter(get_peft_model(stock(language_model), LoraConfig(task_type="CAUSAL_LM", r=2)))
+def test_replacing_a_stored_head_warns(language_model, trained, tmp_path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "init_value_head")
+        Critic(language_model, init_value_head=True, lora_rank=2).save_pretrained(tmp_path)
+        Critic(tmp_path)
+    for folder in trained, tmp_path:
+        with pytest.warns(UserWarning, match="replaces the score.weight.*leave it out to resume"):
+            Critic(folder, init_value_head=True)
+
+
+def test_a_policys_adapter_leaves_no_statistics_of_the_critic_that_it_replaces(language_model, tmp_path):
+    critic = Critic(language_model, init_value_head=True, lora_rank=2)
+    critic.mean = 3
+    critic.save_pretrained(tmp_path)
+    Actor(language_model, lora_rank=2).save_pretrained(tmp_path)
+    assert Critic(tmp_path, init_value_head=True).mean == 0
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [{}, {"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["embed_tokens", "lm_head"]}],
+    ids=["layers", "lora on the head", "whole head"],
+)
+def test_a_policys_adapter_starts_a_critic(reach, language_model, tmp_path):
+    policy = stir_adapter(get_peft_model(stock(language_model), LoraConfig(task_type="CAUSAL_LM", r=2, **reach)))
     policy.save_pretrained(tmp_path / "policy")
     with pytest.raises(ValueError, match="init_value_head=True"):
         Critic(tmp_path / "policy")
