@@ -43,6 +43,10 @@ class CheckpointLayout:
             target, pattern = rename_source_key(name, renamings, converters, reverse=True)
             (self._renamed if pattern is None else self._group)[name] = target
 
+    def converts(self, name: str) -> bool:
+        """Whether the model's tensor of this name is split, joined or transposed, and not only renamed."""
+        return name in self._group
+
     def convert(self, tensors: Iterator[Whole]) -> Iterator[Whole]:
         """Yields the checkpoint's tensors, each contiguous and with storage of its own."""
         sizes = Counter(self._group.values())

@@ -42,11 +42,14 @@ def inference_weights(model: nn.Module, dtype: torch.dtype | None, names: str) -
 def weights_of_one_dtype(model: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Returns the checkpoint's tensors for an engine that has loaded it, and accepts updates only in `dtype`.
 
-    Buffers of another type and multi-token prediction layers are left out. No optimizer changes them, so the engine's
-    own are exact, where a cast would round a router's fp32 bias.
+    Frozen fp32 weights, buffers of another type and multi-token prediction layers are left out. No optimizer changes
+    them, so the engine's own are exact, where a cast would round a router or its bias.
     """
     base, tensors = _merged_state(model)
-    items = CheckpointLayout(base).convert(tensors)
+    layout = CheckpointLayout(base)
+    exact = {id(p) for p in base.parameters() if p.dtype == torch.float32 and not p.requires_grad}
+    # A merged weight has a source of its own. One that is converted may be joined with a trained one.
+    items = layout.convert(item for item in tensors if id(item.source) not in exact or layout.converts(item.name))
     return (
         (item.name, item.tensor.to(dtype))
         for item in items

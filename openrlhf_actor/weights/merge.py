@@ -155,8 +155,9 @@ def _merge_layer(prefix: str, live: Any, items: list[Whole], undo: bool = False)
         path, _, name = full_name.rpartition(".")
         origin = origins[plain.get_submodule(path), name]
         value = value.to(origin.tensor.dtype)
-        # A source of its own: the sum is no longer tied to anything.
-        source = nn.Parameter(value[:0].clone(), False) if isinstance(origin.source, nn.Parameter) else origin.source
+        # A sum is no longer tied to anything, so it gets a source of its own. The layer's submodules hold no sums.
+        is_sum = isinstance(origin.source, nn.Parameter) and not path
+        source = nn.Parameter(value[:0].clone(), False) if is_sum else origin.source
         results.append(Whole(prefix + full_name, value, source))
     return results
 

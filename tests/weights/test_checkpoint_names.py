@@ -76,6 +76,27 @@ def test_an_engine_of_one_type_keeps_its_own_fp32_buffers():
     torch.testing.assert_close(dict(weights_of_one_dtype(actor.model, torch.bfloat16)), want, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "mlp.gate"]], ids=["frozen", "adapted"])
+def test_an_engine_of_one_type_keeps_its_own_fp32_weights_unless_they_are_trained(targets, tmp_path):
+    actor = stir_adapter(Actor(saved(tmp_path, "ernie4_5_moe"), lora_rank=4, target_modules=targets))
+    kept = [name for name, tensor in exported(actor) if tensor.dtype == torch.float32]
+    assert sorted(kept) == [
+        f"model.layers.1.mlp.{end}" for end in ("gate.weight", "moe_statics.e_score_correction_bias")
+    ]
+    want = dict(exported(actor, torch.bfloat16))
+    for name in kept:
+        if name.endswith("bias") or "mlp.gate" not in targets:
+            del want[name]
+    torch.testing.assert_close(dict(weights_of_one_dtype(actor.model, torch.bfloat16)), want, atol=0, rtol=0)
+
+
+def test_an_engine_of_one_type_gets_a_joined_weight_of_which_one_part_is_trained():
+    for part in "gate_proj", "up_proj":
+        actor = stir_adapter(Actor(tiny_model("hrm_text"), lora_rank=4, target_modules=[f"mlp.{part}"]))
+        name, sent = FAMILIES["hrm_text"], dict(weights_of_one_dtype(actor.model, torch.bfloat16))
+        assert torch.equal(sent[name], dict(exported(actor))[name])
+
+
 def test_multi_token_prediction_layers_come_too(tmp_path):
     base = saved(tmp_path / "base", "deepseek_v3", num_nextn_predict_layers=1)
     weights = {name: tensor.clone() for name, tensor in tensors_in(base).items()}
