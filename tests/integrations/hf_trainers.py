@@ -157,7 +157,9 @@ def check_with_the_deepspeed_plugin(folder):
 
 def check_under_ddp(folder):
     base, _ = shared_checkpoint(folder, Recipe(tied=True), layers=1)
-    with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2"):
+    # transformers 5.17 loads the optimizer onto "cpu:0", which PyTorch refuses.
+    on_the_cpu = mock.patch("torch.serialization.default_restore_location", lambda storage, _: storage)
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(dist.get_rank()), LOCAL_WORLD_SIZE="2"), on_the_cpu:
         check_trainer(base, folder / "trainer")
         check_trainer_against_stock(base, folder)
         check_accelerate(base, folder / "accelerate")
