@@ -6,14 +6,15 @@ from torch import Tensor
 from .dispatch import uses_triton
 
 MOST_LAYERS = 3
-_MOST_ROWS = 128  # beyond these, cuBLAS is faster
+_MOST_ROWS, _MOST_RESULTS = 64, 1 << 19  # beyond both, cuBLAS is faster
 
 
 def _linears(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
     """`x` (B, K) through each weight (N, K) and bias (N,). All have one type, and no gradient is recorded."""
     layers = list(zip(weights, biases, strict=True))
     is_dense = all(tensor.is_contiguous() for tensor in (x, *weights, *biases) if tensor is not None)
-    if uses_triton(x) and x.element_size() == 2 and 0 < len(x) <= _MOST_ROWS and is_dense:
+    is_small = len(x) <= _MOST_ROWS or len(x) * sum(map(len, weights)) <= _MOST_RESULTS
+    if uses_triton(x) and x.element_size() == 2 and is_small and is_dense:
         from .linears_kernels import multiply  # Triton is absent off Linux
 
         return multiply(x, layers)

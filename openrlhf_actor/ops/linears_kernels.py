@@ -22,8 +22,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-NARROW, WIDE = Tile(32, 32, 128, 4, 5), Tile(64, 64, 64, 4, 5)
-_LEAST_WIDE = 8192  # columns in all, which then fill the GPU
+NARROW, WIDE = Tile(64, 32, 128, 4, 4), Tile(64, 128, 64, 4, 4)
+_LEAST_WIDE = 16_384  # columns in all, which then fill the GPU
 
 
 @triton.jit
@@ -68,20 +68,20 @@ def _products(
     n = columns - start
     bias = _bias(bias_0, columns, N_0) + _bias(bias_1, columns - START_1, N_1) + _bias(bias_2, columns - START_2, N_2)
 
-    inputs = x + tl.minimum(m, rows - 1)[:, None] * K + k[None, :]
-    weights = weight + tl.minimum(n, width - 1).to(tl.int64)[None, :] * K + k[:, None]
+    inputs, weights = x + m[:, None] * K + k[None, :], weight + n.to(tl.int64)[None, :] * K + k[:, None]
+    is_row, is_column = (m < rows)[:, None], (n < width)[None, :]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for done in range(0, K, BLOCK_K):
         if K % BLOCK_K:
-            left = k < K - done
-            a, b = tl.load(inputs + done, left[None, :], 0.0), tl.load(weights + done, left[:, None], 0.0)
+            a = tl.load(inputs + done, is_row & (k < K - done)[None, :], 0.0)
+            b = tl.load(weights + done, is_column & (k < K - done)[:, None], 0.0)
         else:
-            a, b = tl.load(inputs + done), tl.load(weights + done)
+            a, b = tl.load(inputs + done, is_row, 0.0), tl.load(weights + done, is_column, 0.0)
         if INTERPRETED:  # its bf16 arithmetic is wrong
             a, b = a.to(tl.float32), b.to(tl.float32)
         total = tl.dot(a, b, total)
-    inside = (m < rows)[:, None] & (n < width)[None, :]
-    tl.store(out + m[:, None] * width + n[None, :], narrowed(total + bias[None, :], out.dtype.element_ty), inside)
+    result = narrowed(total + bias[None, :], out.dtype.element_ty)
+    tl.store(out + m[:, None] * width + n[None, :], result, is_row & is_column)
 
 
 def multiply(x: Tensor, layers: list[tuple[Tensor, Tensor | None]]) -> list[Tensor]:

@@ -12,8 +12,8 @@ from openrlhf_actor.ops.linears import linears
     [
         (1, 256, (64, 32), torch.bfloat16),
         (35, 200, (70, 9, 33), torch.float16),
-        (70, 72, (8100, 100), torch.bfloat16),
-        (300, 64, (16, 16, 16), torch.bfloat16),
+        (17, 72, (16_300, 100), torch.bfloat16),
+        (130, 64, (16, 16, 16), torch.bfloat16),
     ],
 )
 def test_each_result_is_the_exact_one_rounded_once(rows, depth, widths, dtype, device):
