@@ -91,9 +91,8 @@ def sampling(rounds: int) -> Iterator[Row]:
     gaps = gap(actor, case())
     generate(4)
     yield {"actor": "default", "ms": milliseconds({0: case}, rounds, 1, False)[0], "gib": extra_gib(case), **gaps}
-    times = []
-    gib = extra_gib(lambda: times.append(timed(partial(generate, load.new))[0]))
-    yield {"actor": "generate", "ms": times[0], "gib": gib}
+    ms, gib = timed(partial(extra_gib, partial(generate, load.new)))
+    yield {"actor": "generate", "ms": ms, "gib": gib}
 
 
 WORKLOADS = {"grouped": partial(text, "grouped"), "long": partial(text, "long"), "images": images, "sampling": sampling}
