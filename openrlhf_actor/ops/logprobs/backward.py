@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .backend import backend_for
-from .chunks import Problem, Saved, matmul_into, scratch_view
+from .chunks import Problem, Saved, matmul_into, scratch_view, weighted_column_sums
 from .softmax import MIN_EXPONENT, RowStats
 
 # With at most this share of the rows in the loss, gathering them costs less than the products that it saves.
@@ -94,7 +94,7 @@ def _backward_from_exp(
             grads.weight[columns], saved_exp.T, backend.scale_rows(problem.hidden, exp_coef, saved_exp.dtype), add=False
         )
     if grads.bias is not None:
-        matmul_into(grads.bias[None, columns], exp_coef[None].to(saved_exp.dtype), saved_exp, add=False)
+        grads.bias[columns] = weighted_column_sums(exp_coef, saved_exp)
     if grads.hidden is not None:
         if columns.stop == len(problem.weight):
             return grads._replace(hidden=backend.scale_rows(grads.hidden, exp_coef, saved_exp.dtype))

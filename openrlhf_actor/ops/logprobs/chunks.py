@@ -101,6 +101,13 @@ def matmul_into(out: Tensor, left: Tensor, right: Tensor, *, add: bool, alpha: f
         out.copy_(total)
 
 
+def weighted_column_sums(coefs: Tensor, matrix: Tensor) -> Tensor:
+    """`coefs @ matrix` in fp32. Each of `coefs` (N,) enters as two numbers of the matrix's dtype, for its digits."""
+    high, sums = coefs.to(matrix.dtype), coefs.new_empty(2, matrix.shape[1])
+    matmul_into(sums, torch.stack([high, (coefs - high).to(matrix.dtype)]), matrix, add=False)
+    return sums.sum(0)
+
+
 def allocate(hidden: Tensor, vocab_size: int, budget: int, trained: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Allocates the three buffers of `Saved`, within `budget` bytes. `unflatten` gives them their shapes.
 

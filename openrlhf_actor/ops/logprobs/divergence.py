@@ -11,7 +11,7 @@ from ...checks import check_count
 from . import chunks
 from .backend import backend_for
 from .backward import Gradients, fp16_scale
-from .chunks import Saved, matmul_into, scratch_view, spans
+from .chunks import Saved, matmul_into, scratch_view, spans, weighted_column_sums
 from .head import Head
 from .linear import DEFAULT_SAVED_BYTES
 from .operands import check_floats, check_gathered, check_transform
@@ -187,7 +187,7 @@ def _backward(
         if grads.weight is not None:
             matmul_into(grads.weight[columns], matrix.T, backend.scale_rows(hidden, factors, hidden.dtype), add=False)
         if grads.bias is not None:
-            matmul_into(grads.bias[None, columns], factors[None].to(matrix.dtype), matrix, add=False)
+            grads.bias[columns] = weighted_column_sums(factors, matrix)
     if matrix.shape[1] < len(weight):
         _recompute(student, teacher, beta, saved.stats, factors, matrix.shape[1], grads)
     return grads

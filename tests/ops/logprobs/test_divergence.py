@@ -51,7 +51,7 @@ def test_rows_of_several_blocks_that_start_with_banned_tokens(beta, budget, devi
 
 @pytest.mark.interpreter
 def test_a_softcap_in_bf16(device):
-    check_divergence(*(model(5, width, 37, torch.bfloat16, device, biased=True) for width in (8, 12)), 1, **OPTIONS)
+    check_divergence(*(model(40, width, 37, torch.bfloat16, device, biased=True) for width in (8, 12)), 1, **OPTIONS)
 
 
 def test_mass_on_a_token_that_the_other_bans(device):
