@@ -68,15 +68,16 @@ def _with_row_inputs(
     request: ForwardRequest, inputs: Inputs, call: Call, sharding: Sharding, device: torch.device
 ) -> ForwardRequest:
     """Gives the request's readout the ids and the teacher's head for this rank's rows."""
-    head_ids, teacher = call.token_inputs.head_ids, None
-    if not isinstance(request.readout, LogProbReadout) or (not head_ids and request.teacher is None):
+    readout, head_ids, teacher = request.readout, call.token_inputs.head_ids, None
+    if not isinstance(readout, LogProbReadout) or (not head_ids and not readout.top_k and request.teacher is None):
         return request
     if request.teacher is not None:
         with together(sharding.group, "forward", device), torch.no_grad():
             teacher = _run_teacher(request.teacher, inputs, request.ring_attn_group, call.capabilities.limits.labels)
         teacher = teacher._replace(hidden=for_rows(teacher.hidden.to(device), call.layout, request.ring))
     head_ids = {name: for_rows(ids, call.layout, request.ring) for name, ids in head_ids.items()}
-    return replace(request, readout=replace(request.readout, head_ids=head_ids, teacher=teacher))
+    vocab_size = call.capabilities.limits.labels or 0
+    return replace(request, readout=replace(readout, head_ids=head_ids, teacher=teacher, vocab_size=vocab_size))
 
 
 def _run_teacher(teacher: Teacher, inputs: Inputs, ring_attn_group: Any, vocab_size: int | None) -> Head:

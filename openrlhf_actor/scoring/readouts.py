@@ -43,6 +43,7 @@ class LogProbReadout:
     # For this rank's rows. `forward` fills these in once it has a layout.
     head_ids: dict[str, Any] = field(default_factory=dict, repr=False)  # `score_ids` and `support_ids`
     teacher: Head | None = field(default=None, repr=False)
+    vocab_size: int = field(default=0, repr=False)  # what the ids and `top_k` were checked against
 
     def check(self) -> None:
         check_temperature("temperature", self.temperature)
@@ -58,6 +59,11 @@ class LogProbReadout:
         return self._read(Head.of_logits(logits, self.temperature), labels)
 
     def _read(self, head: Head, labels: Tensor) -> HeadOutputs:
+        if head.vocab_size < self.vocab_size:
+            raise ValueError(
+                f"The output layer has {head.vocab_size} tokens but had {self.vocab_size} at an earlier forward; "
+                "change the vocabulary with resize_token_embeddings, or build a new Actor."
+            )
         read = partial(read_head, head, labels, entropy=self.entropy, top_k=int(self.top_k or 0), **self.head_ids)
         if self.teacher is None:
             return read(budget=self.max_saved_bytes)

@@ -18,7 +18,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-W", "ignore", "-p", "no:
 @pytest.mark.parametrize(
     ("path", "expected"),
     [
-        pytest.param("tests/ops/logprobs", 145, id="logprobs"),
+        pytest.param("tests/ops/logprobs", 147, id="logprobs"),
         pytest.param("tests/ops/attention", 9, id="attention"),
         pytest.param("tests/ops/test_nucleus.py tests/ops/test_linears.py", 8, id="sampling"),
         pytest.param("tests/ops/recurrent/test_decode.py", 8, id="recurrent", marks=pytest.mark.slow),

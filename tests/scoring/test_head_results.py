@@ -183,6 +183,16 @@ def test_bad_arguments_raise_before_either_model_runs(arguments, error, message,
     assert not calls
 
 
+@pytest.mark.parametrize("name", ["return_top_k", "score_ids", "support_ids"])
+def test_a_head_that_was_cut_after_the_first_forward_raises(name):
+    actor, (sequences, actions, mask) = Actor(tiny_model()), batch_with_actions()
+    actor(sequences, actions, mask)
+    actor.model.lm_head.weight = torch.nn.Parameter(actor.model.lm_head.weight[:100])
+    argument = 120 if name == "return_top_k" else torch.full((6, 16, 2), 120)
+    with pytest.raises(ValueError, match="has 100 tokens but had 131"):
+        actor(sequences % 100, actions, mask, True, **{name: argument})
+
+
 @pytest.fixture(scope="module")
 def watched():
     """Actors that have been probed, and a list that notes each later call of their models."""

@@ -28,7 +28,7 @@ def read_head(
     The caller has checked the ids: `labels` (N,) are inside the vocabulary, and the others, (N, K), may also be -1.
     `support_ids` changes `log_probs` alone, and only in rows that have an id.
     """
-    device = head.hidden.device
+    device, labels = head.hidden.device, labels.long().contiguous()  # as the kernels read them
     score_ids, support_ids = (None if ids is None else ids.to(device, torch.int64) for ids in (score_ids, support_ids))
     results: dict[str, Tensor] = {}
     if top_k or score_ids is not None:

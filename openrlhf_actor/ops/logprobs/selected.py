@@ -50,11 +50,12 @@ class _FirstAmongAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor, ids: Tensor, scale: float) -> Tensor:
         z = z.masked_fill(ids < 0, -math.inf)
-        shifted = z.sub_(z.amax(1, keepdim=True)).mul_(scale)
+        # Both clamps are for a row of only -inf: its result may go unused, and then its gradient must be 0, not NaN.
+        shifted = z.sub_(z.amax(1, keepdim=True).clamp_(min=torch.finfo(z.dtype).min)).mul_(scale)
         # As in the whole vocabulary, the label stays out of the sum, so that `1 - p` keeps its digits.
         e = shifted.exp()
         rest = e[:, 1:].sum(1)
-        factors = (rest + e[:, 0]).reciprocal_().mul_(-scale)
+        factors = (rest + e[:, 0]).clamp_(min=1).reciprocal_().mul_(-scale)
         torch.neg(rest, out=e[:, 0])
         ctx.save_for_backward(e.mul_(factors[:, None]))
         return (shifted[:, 0] - (rest + shifted[:, 0].expm1()).log1p()).clamp(max=0)

@@ -29,13 +29,15 @@ class TopK(NamedTuple):
 
 @torch.no_grad()
 def find_top_k(head: Head, labels: Tensor, k: int, budget: int) -> TopK:
-    """Finds each row's `k` likeliest tokens. `labels` (N,) is on the head's device."""
+    """Finds each row's `k` likeliest tokens. `labels` (N,) is contiguous, and on the head's device."""
     num_groups = head.vocab_size // GROUP_SIZE + 1
     # Logits that exist already are gathered, which takes an index and a copy for each candidate.
-    candidate_bytes = (16 if head.weight is None else 4) * GROUP_SIZE * min(k + 1, num_groups)
+    # Scores that end in a short group are a slice, which `torch.topk` copies.
+    score_bytes = 16 if head.weight is None else 8 if head.vocab_size % GROUP_SIZE else 4
+    candidate_bytes = score_bytes * GROUP_SIZE * min(k + 1, num_groups)
     with torch.autocast(labels.device.type, enabled=False):
         parts = [
-            _find_in_block(head._replace(hidden=head.hidden[block]), labels[block].contiguous(), k)
+            _find_in_block(head._replace(hidden=head.hidden[block]), labels[block], k)
             for block in head.blocks(12 * num_groups + candidate_bytes + _BYTES_PER_ID * k, budget)
         ]
     return parts[0] if len(parts) == 1 else TopK(*map(torch.cat, zip(*parts, strict=True)))

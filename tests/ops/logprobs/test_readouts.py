@@ -9,7 +9,7 @@ from openrlhf_actor.ops.logprobs.backend import backend_for
 from openrlhf_actor.ops.logprobs.softmax import GROUP_SIZE
 
 from .oracle import RELATIVE, draw, relative_error
-from .readouts_oracle import at, check_readout, draw_ids, log_softmax
+from .readouts_oracle import at, check_readout, draw_ids, log_softmax, within
 
 CAPPED = LogitTransform(scale=1.5, softcap=9.0, temperature=0.7)
 PLANS = {
@@ -80,8 +80,9 @@ def test_the_largest_values_are_found_among_ties_and_non_finite_ones(device):
 
 
 @pytest.mark.interpreter
-def test_only_the_first_copy_of_an_id_is_kept(device):
-    ids = torch.randint(-1, 100, (2, 140), device=device)
+@pytest.mark.parametrize("width", [140, 5000])
+def test_only_the_first_copy_of_an_id_is_kept(width, device):
+    ids = torch.randint(-1, 100, (2, width), device=device)
     want = [[-1 if token in row[:at] else token for at, token in enumerate(row)] for row in ids.tolist()]
     assert backend_for(ids).without_repeats(ids).tolist() == want
 
@@ -152,6 +153,24 @@ def test_a_near_certain_token_keeps_its_digits_in_a_support(device):
     got.backward()
     rest = torch.tensor(-39.0).exp().item()
     assert (got.item() / -rest, hidden.grad.item() / (39 * rest)) == pytest.approx((1, 1), rel=1e-4)
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+def test_a_banned_label_without_a_support_leaves_the_gradients_finite(entropy, device):
+    (hidden, weight, _), labels = draw(3, 8, 101, torch.float32, device), torch.arange(3, device=device)
+    bias, ids = torch.zeros(101, device=device), torch.tensor([[-1, -1], [5, 6], [-1, -1]], device=device)
+    bias[0], leaves = -torch.inf, [hidden.requires_grad_(), weight.requires_grad_()]
+    got = read_head(Head(*leaves, bias, LogitTransform()), labels, support_ids=ids, entropy=entropy)["log_probs"]
+    want = within(log_softmax(*leaves, bias), labels, ids)
+    assert got[0] == -torch.inf
+    torch.testing.assert_close(*(torch.autograd.grad(values[1:].sum(), leaves) for values in (got, want)))
+
+
+@pytest.mark.interpreter
+def test_strided_labels_beside_other_ids(device):
+    hidden, weight, labels = draw(3, 8, 37, torch.float32, device)
+    with torch.no_grad():
+        check_readout(hidden, weight, torch.stack([labels, 36 - labels], 1)[:, 0], score_ids=draw_ids(labels, 37, 2))
 
 
 def test_a_support_reads_no_other_token(device, monkeypatch):

@@ -20,6 +20,7 @@ _STREAM_BLOCK = 4096  # elements that one block of a streaming kernel holds
 _PAIR_BLOCK, _PAIR_WARPS = 2048, 4  # the same, and its warps, for a kernel that reads two matrices
 _MAX_RANKED = 16384  # the longest row that `top_k.largest` holds in registers
 _RANKED_PER_WARP = 2048
+_MAX_COMPARED = 4096  # `selected.without_repeats` compares every pair of a row's ids, so longer rows are sorted
 _GROUP_TILE = {"BM": 128, "num_warps": 4, "num_stages": 3}
 _SCORES_TILE = {"BN": 64, "num_warps": 4, "num_stages": 3}
 _SCORES_BYTES = 256  # of each row of the weight, in one step
@@ -226,6 +227,8 @@ def selected_scores(
 
 
 def without_repeats(ids: Tensor) -> Tensor:
+    if ids.shape[1] > _MAX_COMPARED:
+        return reference.without_repeats(ids)
     ids, out = ids.contiguous(), ids.new_empty(ids.shape)
     grid = len(ids), cdiv(ids.shape[1], 128)
     triton_utils.run(selected.without_repeats, grid, ids, ids, out, ids.shape[1], BLOCK=128, STEP=16, num_warps=1)
