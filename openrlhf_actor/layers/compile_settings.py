@@ -18,6 +18,9 @@ INDUCTOR = {
     "deterministic": True,  # no timing decides the order of a sum
     "pattern_matcher": False,  # it takes seconds, and would turn sums into products with a copied operand
     "triton.autotune_pointwise": False,
+    # The process may have turned these on for other graphs.
+    "freezing": False,  # it would keep the weights of the first call
+    "triton.cudagraphs": False,  # they would copy a cache, and a decode step's writes would go to the copy
 }
 
 

@@ -270,6 +270,18 @@ def test_a_compiled_layer_notices_a_cast_of_its_weights():
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
+def test_inductors_settings_for_other_graphs_keep_no_weights_and_lose_no_writes(device):
+    torch.compiler.reset()
+    model, oracle = (model.to(device) for model in twin_models())
+    actor = compiling(Actor(model), True)
+    with torch._inductor.config.patch({"freezing": True, "triton.cudagraphs": True}):
+        for _ in range(2):
+            assert_log_probs(actor.generate(*ragged_prompts(device), max_new_tokens=4), oracle, atol=1e-3)
+            for parameter in *model.parameters(), *oracle.parameters():
+                parameter.data.mul_(0.8)
+
+
 def test_a_compiled_layer_notices_a_new_forward_of_a_class(monkeypatch):
     model, oracle = twin_models()
     actor = compiling(Actor(model), True)
