@@ -1,10 +1,11 @@
 """What the attention, convolution and recurrent layers of one forward are told about its batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..distributed.group import Ring, all_gather
 from ..layout import Segments
@@ -84,6 +85,10 @@ class AttentionMetadata:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None = None) -> Tensor:
         """One layer's attention: q (N, Hq, D), k (N, Hkv, D) and v (N, Hkv, Dv) to (N, Hq, Dv)."""
         return attention(q, k, v, self.segments, options, sinks, self.implementation, self.ring)
+
+    def attend_indexed(self, module: nn.Module, by_sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The whole `forward` of Qwen4's attention, which `by_sample` runs on one sample a row."""
+        return by_sample(*args, **kwargs)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
         """One layer's `convolution` of x (N, C)."""

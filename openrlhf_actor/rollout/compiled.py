@@ -13,6 +13,7 @@ from ..layers.compile import own_forward
 from ..layers.compile_settings import DYNAMO, INDUCTOR, NARROWEST, code_key, with_dynamo_settings
 from ..layers.on_module import OnModule, forwards
 from ..layers.switches import Switches, all_modules
+from .indexed import indexed_modules
 
 CompileErrors = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 _LEAST_TOKENS = 16
@@ -39,6 +40,7 @@ def why_cannot_compile(layers: list[nn.Module]) -> str | None:
 
 def switches(layers: list[nn.Module]) -> Switches:
     """What makes `layers` run one compiled function, for any number of rows and any size of cache."""
+    layers = [layer for layer in layers if not indexed_modules(layer)]  # a graph might copy the cache that they write
     found: Switches = [(layer, "forward", partial(_run, layer, code_key(all_modules(layer)))) for layer in layers]
     for module in (module for layer in layers for module in all_modules(layer) if module._forward_hooks):
         # transformers' hooks that record outputs do not compile, and a decode step asks for none.

@@ -26,6 +26,7 @@ from ..ops.attention.decode import POSITION
 from ..probe import Capabilities
 from . import compiled
 from .graphs import CannotCapture, Graphs
+from .indexed import indexed_modules
 from .kv_cache import Decoding, KVCache, Prefilling
 from .logits import last_logits
 from .routes import Routes
@@ -85,8 +86,8 @@ class Engine:
 
     def prefill(self, prompts: list[Indices], cache: KVCache, most_tokens: int) -> Tensor:
         """Stores the prompts in the cache, and returns the logits (prompts, V) after each."""
-        logits = []
-        for first, last in chunks([len(prompt) for prompt in prompts], most_tokens):
+        logits, padded = [], bool(indexed_modules(self.capabilities.model))
+        for first, last in chunks([len(prompt) for prompt in prompts], most_tokens, padded):
             tokens, bounds = np.concatenate(prompts[first:last]), cache.prompt_starts[first : last + 1]
             batch = Batch((1, len(tokens)), tokens, np.arange(len(tokens)), bounds - bounds[0], tokens[:0])
             layout: Any = pack(batch, share=None)
@@ -232,10 +233,16 @@ class _Reader:
             self._stops.read(self._wave, start, copy.numpy())
 
 
-def chunks(lengths: list[int], most: int) -> Iterator[tuple[int, int]]:
-    """Runs of prompts that have at most `most` tokens together, or else are one prompt."""
+def chunks(lengths: list[int], most: int, padded: bool = False) -> Iterator[tuple[int, int]]:
+    """Runs of prompts that have at most `most` tokens together, or else are one prompt.
+
+    If they will be `padded`, each counts as the run's longest.
+    """
     bounds, first = offsets(np.array(lengths)), 0
     while first < len(lengths):
         last = max(first + 1, int(np.searchsorted(bounds, bounds[first] + most, "right")) - 1)
+        if padded:
+            sizes = np.maximum.accumulate(lengths[first:last]) * np.arange(1, last - first + 1)
+            last = first + max(1, int((sizes <= most).sum()))
         yield first, last
         first = last

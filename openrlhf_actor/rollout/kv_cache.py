@@ -1,10 +1,11 @@
 """The cache of a wave, and the two kinds of metadata through which attention and the mixers fill and read it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..layers.metadata import AttentionMetadata
 from ..layout import Layout
@@ -13,6 +14,7 @@ from ..layout.upload import upload
 from ..ops.attention import Options
 from ..ops.attention.decode import POSITION, RESPONSE_START, decode_attention
 from ..ops.recurrent.decode import decode_convolution, decode_recurrence
+from .indexed import IndexedStep, PromptWriter
 from .state_cache import StateCache, StateWriter
 
 
@@ -38,6 +40,7 @@ class KVCache:
         self.prompt_starts, self._room = offsets(prompt_lengths), room
         response_starts = self.prompt_starts[-1] + room * np.arange(len(prompt_of_row))
         self.slots = int(response_starts[-1]) + room
+        self.longest = int(prompt_lengths.max()) + room
         lengths = prompt_lengths[prompt_of_row]
         # As `decode_attention` takes them, for each row's first new token.
         self.spans = np.stack([self.prompt_starts[prompt_of_row], lengths, response_starts, lengths], 1)
@@ -82,11 +85,11 @@ class Prefilling(AttentionMetadata):
         self._mixers = StateWriter(cache.mixers, layout, first)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None = None) -> Tensor:
-        layer = self._cache.layer(self._calls, k, v)
-        self._calls += 1
-        torch.index_select(k, 0, self._tokens, out=layer.keys[self._slots])
-        torch.index_select(v, 0, self._tokens, out=layer.values[self._slots])
+        self._store(k, v)
         return super().attend(q, k, v, options, sinks)
+
+    def attend_indexed(self, module: nn.Module, by_sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return by_sample(*args, **kwargs | {"cache": PromptWriter(self, self._store)})
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
         self._mixers.keep_windows(x, weight.shape[1])
@@ -94,6 +97,12 @@ class Prefilling(AttentionMetadata):
 
     def recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None) -> Tensor:
         return self._mixers.recur(q, k, v, g, beta, self.tree)
+
+    def _store(self, k: Tensor, v: Tensor) -> None:
+        layer = self._cache.layer(self._calls, k, v)
+        self._calls += 1
+        torch.index_select(k, 0, self._tokens, out=layer.keys[self._slots])
+        torch.index_select(v, 0, self._tokens, out=layer.values[self._slots])
 
 
 class Decoding(AttentionMetadata):
@@ -113,9 +122,16 @@ class Decoding(AttentionMetadata):
         for tensor in self.wave_rows, self.positions:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
+    def prepare_rows(self) -> None:
+        """Each token is a row already."""
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options, sinks: Tensor | None = None) -> Tensor:
         layer, self.layer = self.layer, self.layer.next
         return decode_attention(q, k, v, layer.keys, layer.values, self.spans, options, sinks)
+
+    def attend_indexed(self, module: nn.Module, by_sample: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layer, self.layer = self.layer, self.layer.next.next
+        return IndexedStep(module, layer, layer.next, self.spans, self._cache.longest).run(*args, **kwargs)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activate: bool) -> Tensor:
         window, self.window = self.window, self.window.next

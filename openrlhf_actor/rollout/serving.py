@@ -20,7 +20,7 @@ from ..layers.switches import all_modules, switched
 from ..layout import Batch
 from ..ops.attention import IMPLEMENTATIONS
 from ..probe import Capabilities
-from . import compiled, waves, whole
+from . import compiled, indexed, waves, whole
 from .cache_check import check_engine
 from .engine import Engine, Findings
 from .images import ImageEngine, PromptImages
@@ -98,7 +98,7 @@ def _why_cannot_serve(call: Call) -> str | None:
     """What rules the engine out before it is tried."""
     model, capabilities, sharding = call.model, call.capabilities, call.sharding
     base, modules = base_model(model), all_modules(model)
-    if others := sorted(attention.special_layers(base) - mixers.LAYER_TYPES):
+    if others := sorted(attention.special_layers(base) - mixers.LAYER_TYPES - {"indexed_attention"}):
         return f"it has layers of type {others}"
     if reason := attention.why_cannot_pack(base):
         return reason
@@ -126,7 +126,9 @@ def _costs(call: Call, findings: Findings) -> waves.Costs:
     token = _ACTIVATIONS * _hidden_size(call) * table.element_size()
     if call.images is not None:
         token = max(token, _ENCODER_ACTIVATIONS * call.images.encoder_width * table.element_size())
-    return waves.Costs(findings.slot_bytes, token, row, int(request.max_new_tokens))
+    new_tokens = int(request.max_new_tokens)
+    for_a_token, for_a_row = indexed.scratch_bytes(base, int(call.prompts.lengths.max()), new_tokens)
+    return waves.Costs(findings.slot_bytes, token + for_a_token, row + for_a_row, new_tokens)
 
 
 def _run(call: Call, engine: Engine, costs: waves.Costs, budget: int, compiles: bool | None) -> None:

@@ -22,7 +22,7 @@ from .test_engine import compiling, seeded, spy
 from .test_gpu import GRAPHS
 
 QWEN, COMPILED = "qwen3_5_text", "Decoding: compiled layers."
-SERVED = [family for family in HYBRIDS if family not in ("qwen4_text", "llama4_text")]
+SERVED = [family for family in HYBRIDS if family != "llama4_text"]
 TWO_MIXERS = {"layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
 ENDING = {"max_new_tokens": 12, "n": 3, "eos_token_id": range(15)}
 
@@ -209,11 +209,11 @@ def test_without_the_kernels_that_a_gpu_needs_transformers_loop_samples(monkeypa
 
 
 @pytest.mark.slow
-def test_indexed_attention_keeps_transformers_loop():
-    model, stock = hybrid_twins("qwen4_text")
+def test_chunked_attention_keeps_transformers_loop():
+    model, stock = hybrid_twins("llama4_text")
     with served_by("loop") as log:
         assert_greedy(Actor(model), stock, limit=3)
-    assert any("indexed_attention" in line for line in log)
+    assert any("chunked_attention" in line for line in log)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ of the type shares. So each gets a `forward` that runs a copy of its own code in
 The stack of layers gets one likewise, whose mask for the mixers is a `PackedMask`. Without one, all run as they did.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -70,7 +70,9 @@ class _IndexedForward(PackingForward):
 
     def __call__(self, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         if isinstance(attention_mask, PackedMask):
-            return in_rows(self.unpacked, self.config, attention_mask.metadata, *args, **kwargs)
+            metadata = attention_mask.metadata
+            by_sample = partial(in_rows, self.unpacked, self.config, metadata)
+            return metadata.attend_indexed(self.module(), by_sample, *args, **kwargs)
         return self.unpacked(*args, attention_mask=attention_mask, **kwargs)
 
 
@@ -105,10 +107,15 @@ def _copy_of(forward: Any) -> Any:
     return rebound(forward, FUNCTIONS | _MASKS)
 
 
+def is_indexed(module: nn.Module) -> bool:
+    """Whether it is Qwen4's attention."""
+    return type(module._modules.get("indexer")).__name__.endswith("QSAIndexer")
+
+
 def _needed_by(module: nn.Module) -> type[PackingForward] | None:
     if vars(module).get("attn_temperature_tuning") and not vars(module).get("use_rope"):
         return _TemperatureForward
-    if type(module._modules.get("indexer")).__name__.endswith("QSAIndexer"):
+    if is_indexed(module):
         return _IndexedForward
     names = global_names(type(module).forward) if module._modules else set()
     if "create_recurrent_attention_mask" in names:

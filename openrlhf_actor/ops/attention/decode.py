@@ -31,6 +31,12 @@ def decode_attention(
     return _DECODE(q, k, v, keys, values, spans, sinks, options.scale, options.window, options.softcap)
 
 
+def slots_of(spans: Tensor, positions: Tensor) -> Tensor:
+    """Where in the cache each row's `positions` (B, K) are."""
+    prompt_start, prompt_length, response_start, _ = spans[:, :, None].unbind(1)
+    return torch.where(positions < prompt_length, prompt_start + positions, response_start + positions - prompt_length)
+
+
 def _decode(
     q: Tensor,
     k: Tensor,
@@ -53,12 +59,11 @@ def reference(
     q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, spans: Tensor, options: Options, sinks: Tensor | None
 ) -> Tensor:
     """`decode_attention` in plain PyTorch."""
-    prompt_start, prompt_length, response_start, position = spans[:, :, None].unbind(1)
+    position = spans[:, POSITION, None]
     longest = int(position.max()) + 1
     seen = position - torch.arange(min(longest, options.window or longest), device=q.device)  # the newest first
     real = seen >= 0
-    seen = seen.clamp(min=0)
-    slots = torch.where(seen < prompt_length, prompt_start + seen, response_start + seen - prompt_length)
+    slots = slots_of(spans, seen.clamp(min=0))
     keys[slots[:, 0]], values[slots[:, 0]] = k, v
     by_head = keys[slots].transpose(1, 2), values[slots].transpose(1, 2)
     return dense_attention(q[:, :, None], *by_head, real[:, None, None], options, sinks)[:, :, 0].contiguous()
