@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoTokenizer
 
 from openrlhf_actor import Actor, Critic
 from openrlhf_actor.rollout import whole
@@ -229,6 +229,8 @@ HYBRIDS = {
     "fsdp1": Recipe("qwen3_5_text", options=PACKED),
     "fsdp1 flat": Recipe("qwen3_5_text", lora=["in_proj_qkv", "out_proj"]),
 }
+if "qwen4_text" in CONFIG_MAPPING:
+    SLOW["zero3, indexed attention"] = partial(check_generate, "zero3", Recipe("qwen4_text", options=PACKED))
 SLOW |= {f"{engine}, hybrid": partial(check_generate, engine, recipe) for engine, recipe in HYBRIDS.items()}
 
 
