@@ -5,6 +5,7 @@ import faulthandler
 import os
 import pickle
 import tempfile
+import threading
 import time
 import traceback
 from functools import partial
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 _OVER_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
+_PATIENCE = 120  # seconds, after which a hang in a collective becomes a failure
 
 
 def selected(cases, request):
@@ -51,7 +53,7 @@ def _join(rank, ranks, backend, folder):
         os.environ.update(_OVER_LOOPBACK, NCCL_HOSTID=f"rank-{rank}")
         torch.cuda.set_device(0)
         torch.backends.cudnn.allow_tf32 = False  # so that fp32 convolutions match an oracle on the CPU
-    patience = datetime.timedelta(seconds=120)  # a hang becomes a failure
+    patience = datetime.timedelta(seconds=_PATIENCE)
     store = f"file://{folder}/store"
     dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks, timeout=patience)
     if backend == "nccl":
@@ -66,13 +68,15 @@ def _serve(rank, cases, ranks, backend, folder):
     report = dict.fromkeys(cases)
     for name, case in cases.items():
         start = time.monotonic()
-        faulthandler.dump_traceback_later(40, repeat=True)  # shows where a case hangs
+        # Shows where a case hangs. `dump_traceback_later` would read a busy thread's frames without the GIL.
+        watchdog = threading.Timer(_PATIENCE - 10, faulthandler.dump_traceback)
+        watchdog.start()
         try:
             torch.manual_seed(0)
             case()
         except BaseException:  # pytest's failures are not Exceptions
             report[name] = f"rank {rank}: {traceback.format_exc()}"
+        watchdog.cancel()
         print(f"{name}, rank {rank}, {time.monotonic() - start:.1f} s: {report[name] or 'passed'}", flush=True)
-    faulthandler.cancel_dump_traceback_later()
     Path(folder, f"{rank}.pickle").write_bytes(pickle.dumps(report))
     dist.destroy_process_group()
