@@ -47,6 +47,7 @@ def test_a_bad_line_is_named(line, problem, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_it_lowers_the_held_out_loss_of_smollm2(tmp_path, monkeypatch, capsys, request):
     pytest.importorskip("bitsandbytes")
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))

@@ -16,7 +16,9 @@ TEXTS = [
 ]
 
 
-NAMES = pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+NAMES = pytest.mark.parametrize(
+    "name", [pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow), "openai-community/gpt2"]
+)
 
 
 def stock_and_batch(name, device):
