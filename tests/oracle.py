@@ -82,7 +82,7 @@ def gradient_error(got, want):
         elif want[name] is None:
             assert not got[name].any(), f"{name} has a gradient, and should have none"
         else:
-            pairs.append((got[name].double(), want[name].double()))
+            pairs.append((got[name].to(want[name].device).double(), want[name].double()))
     assert pairs, "no parameter has a gradient on both sides"
     floor = 0.01 * sum(exact.norm() for _, exact in pairs) / len(want)
     errors = [(ours - exact).norm() / exact.norm().clamp(min=floor) for ours, exact in pairs]

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 
 from openrlhf_actor import Actor
 from openrlhf_actor.rollout import waves
@@ -23,9 +24,10 @@ CASES = [
 
 
 def generate(actor, family, rows, side="left", **options):
-    ids, mask, inputs = collate(family, rows, side)
+    device = next(actor.parameters()).device
+    ids, mask, inputs = send_to_device(collate(family, rows, side), device)
     options = {"max_new_tokens": 4, "eos_token_id": [], "suppress_tokens": [0, IMAGE, VIDEO]} | options
-    return actor.generate(ids, mask, generator=torch.Generator().manual_seed(0), **inputs | options)
+    return actor.generate(ids, mask, generator=torch.Generator(device).manual_seed(0), **inputs | options)
 
 
 @torch.no_grad()
@@ -38,7 +40,7 @@ def assert_sampled_from(stock, actor, rows, n=2, **options):
     ]
     for number, response in enumerate(responses):
         want = stock_scores(stock, [[*rows[number // n], *response]])[0, -len(response) :]
-        torch.testing.assert_close(rollout.log_probs[number, : len(response)].double(), want, atol=1e-4, rtol=0)
+        torch.testing.assert_close(rollout.log_probs[number, : len(response)].double().cpu(), want, atol=1e-4, rtol=0)
     return rollout
 
 

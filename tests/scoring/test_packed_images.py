@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from peft import get_peft_model
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
@@ -29,12 +30,12 @@ def packing(family, share=True, **options):
 
 
 def log_probs(actor, rows, **options):
-    sequences, mask, inputs = collate(actor.model.config.model_type, rows)
+    sequences, mask, inputs = send_to_device(collate(actor.model.config.model_type, rows), actor.model.device)
     return actor(sequences, attention_mask=mask, return_logprobs=True, **inputs | options)
 
 
 def assert_matches(actor, stock, rows=ROWS):
-    got, want = log_probs(actor, rows), stock_scores(stock, rows)
+    got, want = log_probs(actor, rows).cpu(), stock_scores(stock, rows)
     torch.testing.assert_close(got.double(), want, atol=1e-4, rtol=0)
     assert gradient_error(gradients(actor.model, got), gradients(stock, want)) < 1e-4
 
