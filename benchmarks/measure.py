@@ -71,7 +71,8 @@ def busy_milliseconds(case: Callable[[], object]) -> dict[str, float]:
 
 def record(path: Path, rows: list[dict[str, Any]], packages: list[str], **method: object) -> None:
     """Writes the rows, one a line, under the hardware and versions."""
-    installed = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    found = list(importlib.metadata.distributions())[::-1]  # the first on the path is the one in use
+    installed = {d.name.lower().replace("_", "-"): d.version for d in found}
     header = {
         "gpu": torch.cuda.get_device_name(),
         "cuda": torch.version.cuda,
