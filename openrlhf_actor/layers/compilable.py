@@ -34,9 +34,9 @@ def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
             raise ValueError(f"compile_layers=True, but {model_name(model)} has no decoder layers that can; pass None.")
         return "layers with experts are left alone, unless compile_layers=True" if layers else "none were found"
     vars(model)[COMPILER] = compiler = LayerCompiler(required=bool(wanted))
+    note_widths(units)
     for unit in units:
         vars(unit)[COMPILER] = compiler
-        note_widths(unit, len(layers))
         add_forward(unit, LayerForward)
     return None
 

@@ -23,12 +23,13 @@ def is_projection(inputs: int, outputs: int) -> bool:
     return outputs <= 2 * inputs
 
 
-def note_widths(layer: nn.Module, depth: int) -> None:
-    """Records what `depth` such layers would keep for each token, for `affordable`."""
-    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
+def note_widths(layers: list[nn.Module]) -> None:
+    """Records what the layers would keep for each token on average, so that all kinds in a model decide alike."""
+    linears = [module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear)]
     # The MLP's last product is counted and need not be kept; it stands for attention's result.
     widths = [linear.out_features for linear in linears if is_projection(linear.in_features, linear.out_features)]
-    vars(layer)[_WIDTHS] = depth, sum(widths)
+    for layer in layers:
+        vars(layer)[_WIDTHS] = len(layers), sum(widths) // len(layers)
 
 
 def affordable(layer: nn.Module, hidden: Tensor) -> Keep:

@@ -128,6 +128,16 @@ def test_layers_keep_what_fits_in_a_tenth_of_the_card(card, runs, widths, device
     assert sum(saved) == widths
 
 
+def test_layers_of_different_widths_share_the_tenth():
+    """For each token these keep 32 + 16 + 16 + 32 + 32 and, with wider heads, 64 + 32 + 32 + 32 + 32."""
+    model, wider = (twin_models("llama", intermediate_size=96, head_dim=size)[0] for size in (8, 16))
+    model.model.layers[1] = wider.model.layers[1]
+    compiled(model)
+    for width, keep in (128 + 192, memory.Keep.PROJECTIONS), (128 + 191, memory.Keep.ATTENTION):
+        with mock.patch.object(memory, "card_bytes", return_value=10 * 50 * 4 * width):
+            assert {memory.affordable(layer, torch.empty(1, 50, 32)) for layer in model.model.layers} == {keep}
+
+
 def test_a_graph_follows_unfreezing_and_a_patched_class(device, graphs, monkeypatch):
     ours, stock = twin_models("llama", device)
     actor, mlp = compiled(ours), type(ours.model.layers[0].mlp)
