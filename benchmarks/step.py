@@ -77,7 +77,7 @@ def measure(label: str, rounds: int) -> list[dict[str, Any]]:
             print(label, load, *key, f"warmed up in {time.perf_counter() - start:.1f} s", flush=True)
         memory = {key: extra_gib(case) for key, case in cases.items()}
         # A small step is bound by the host, and so noisy; a long one is steady.
-        effort = min(rounds, 3) if setting.lora or load == "long" else rounds
+        effort = min(rounds, 3) if setting.lora or load == "long" else rounds * (3 if load == "small" else 1)
         times = milliseconds(cases, effort, calls=2 if load == "small" else 1, settle=not setting.lora)
         for (name, kind), case in cases.items():
             row = {"model": label, "workload": load, "actor": name, "case": kind}
