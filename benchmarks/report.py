@@ -28,15 +28,17 @@ def draw(path: Path) -> None:
 
     iteration = [rows("iteration", trainer=name, weights="full")[0]["ms"] for name in ("trl_generate_batch", "ours")]
     sampling = [rows("rollout", case=name, load="64 rows")[0]["ms"] for name in ("generate_batch", "plain")]
+    hybrid = [rows("hybrid", actor=actor, workload="grouped")[0]["ms"] for actor in ("OpenRLHF", "default")]
     pairs = {
         "GRPO iteration, 1.5B (TRL)": iteration,
         "Sampling 64 rows, 1.5B (generate_batch)": sampling,
         "Grouped step, 1.5B (OpenRLHF)": training("1.5B", "grouped"),
         "The same under ZeRO-3 (OpenRLHF)": training("1.5B, ZeRO-3", "grouped"),
+        "Grouped step, Qwen3.5-2B (OpenRLHF)": hybrid,
         "Long step, 1.5B (OpenRLHF)": training("1.5B", "long"),
         "Long step, 8B LoRA (OpenRLHF)": training("8B, LoRA", "long"),
     }
-    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    figure = Figure(figsize=(8, 2.9), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(pairs), [peer / ours for peer, ours in pairs.values()]), fmt="%.1fx", padding=3)
     axes.axvline(1, color="0.3", linewidth=0.8)

@@ -99,6 +99,16 @@ def rollout() -> Table:
     return table
 
 
+def hybrid() -> Table:
+    table: Table = [["Workload", "", "Time", "Speed-up", "Distance of log-probs"]]
+    for r in rows("hybrid"):
+        [peer] = [p for p in rows("hybrid", workload=r["workload"]) if p["actor"] in ("OpenRLHF", "generate")]
+        times = f"{r['ms']:.1f} ({r['gib']:.1f})", f"{peer['ms'] / r['ms']:.2f}x"
+        distance = r.get("gap_mean") or r.get("difference")
+        table.append([r["workload"], r["actor"], *times, f"{distance:.3f}" if distance else ""])
+    return table
+
+
 def readouts() -> Table:
     heads = [key["head"] for key in distinct(rows("readouts"), "head")]
     table: Table = [["", *heads, "Against the best peer"]]
@@ -161,6 +171,6 @@ def layout() -> Table:
     ]
 
 
-_STEPS = iteration, rollout, step, profile, longest, offload, soak
+_STEPS = iteration, rollout, step, profile, longest, offload, soak, hybrid
 _PARTS = head, errors, readouts, readout_errors, ring, layout
 TABLES: dict[str, Callable[..., Table]] = {table.__name__: table for table in (*_STEPS, *_PARTS)}
