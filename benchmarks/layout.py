@@ -11,6 +11,7 @@ from openrlhf_actor import Actor
 from openrlhf_actor.layers.metadata import AttentionMetadata
 from openrlhf_actor.layout import pack, read_batch
 from openrlhf_actor.layout.upload import upload
+from openrlhf_actor.ops.attention.segments import decode_segments
 
 from .measure import RESULTS, milliseconds, record
 from .models import QWEN_1_5B, qwen_1_5b
@@ -25,7 +26,9 @@ def lay_out(sequences: Tensor, attention_mask: Tensor, action_mask: Tensor, shar
     if ranks > 1:
         batch.digest()
     layout = pack(batch, share=share, ranks=ranks)
-    AttentionMetadata(layout.segments, sequences.device, ring=Replay(None, 0, ranks))
+    metadata = AttentionMetadata(layout.segments, sequences.device, ring=Replay(None, 0, ranks))
+    if layout.segments.kv_indices is not None:
+        _ = decode_segments(*metadata.segments, sequences.device).kv_copies  # which backward would ask for
     for indices in layout.input_ids, layout.position_ids, layout.rows, layout.labels, layout.results, batch.columns:
         upload(indices, sequences.device)
 

@@ -14,7 +14,7 @@ def gather(tokens: Tensor, varlen: Varlen) -> Tensor:
 
 def sum_copies(grad: Tensor, varlen: Varlen, out: Tensor) -> None:
     """The transpose of `gather`: (K, heads, D) to `out` (T, heads * D), summed in fp32 and in a fixed order."""
-    sum_rows(grad.flatten(1), varlen.kv_order, varlen.kv_offsets, out)
+    sum_rows(grad.flatten(1), *varlen.kv_copies, out)
 
 
 def sum_rows(matrix: Tensor, order: Tensor, offsets: Tensor, out: Tensor) -> None:
@@ -29,6 +29,6 @@ def scatter(grad: Tensor, varlen: Varlen) -> Tensor:
     """The gradient of `gather`'s input: (K, heads, D) to (T, heads, D)."""
     if not varlen.kv_indices.numel():
         return grad.contiguous()
-    total = grad.new_empty(varlen.kv_offsets.shape[0] - 1, *grad.shape[1:])
+    total = grad.new_empty(varlen.kv_tokens, *grad.shape[1:])
     sum_copies(grad, varlen, total.flatten(1))
     return total

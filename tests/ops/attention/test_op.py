@@ -1,5 +1,7 @@
 """The attention operator as PyTorch's dispatcher and compiler see it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -42,6 +44,15 @@ def test_selective_checkpointing_can_keep_the_result(monkeypatch):
     )
     assert len(calls) == 1
     torch.testing.assert_close(got, torch.autograd.grad(layer(*tensors).sum(), tensors), atol=0, rtol=0)
+
+
+def test_shared_keys_are_sorted_only_for_backward_and_once_for_all_layers():
+    with mock.patch.object(torch, "searchsorted", wraps=torch.searchsorted) as inverted:
+        tensors, segments = inputs(True, "cpu")
+        outs = [attention(*tensors, segments, Options(scale)) for scale in (0.2, 0.3)]
+        assert inverted.call_count == 0
+        sum(outs).sum().backward()
+        assert inverted.call_count == 1
 
 
 def test_tokens_that_do_not_fit_the_segments_are_refused():
