@@ -39,7 +39,8 @@ def meta_copy(model: nn.Module) -> Any:
             dtype = parameter.dtype if parameter.is_floating_point() else torch.float32
             shape = getattr(parameter, "ds_shape", parameter.shape)
             new = made[id(parameter)] = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
-            if not parameter.is_floating_point():  # peft reads a quantized weight's settings
+            # peft reads a quantized weight's settings. For FSDP, 4-bit codes are stored as floats.
+            if not parameter.is_floating_point() or hasattr(parameter, "quant_state"):
                 vars(new).update(vars(parameter))
         return made[id(parameter)]
 

@@ -13,7 +13,7 @@ from transformers import modeling_layers
 
 from .. import logs
 from ..hf.hooks import has_global_hooks, has_hooks
-from . import graphs
+from . import four_bit, graphs
 from .compile_settings import code_key
 from .memory import Keep, affordable, is_long
 from .metadata import AttentionMetadata, PackedMask
@@ -47,6 +47,7 @@ class LayerCompiler:
         if reason := self.failure or self._why_not(hidden, values) or self._why_not_these(modules):
             self.say_why_not(reason)
             return None
+        four_bit.restore(modules)
         keep = Keep.PRODUCTS
         if checkpointed:
             # A ring's ranks must all recompute attention or all keep it, even if one of them runs uncompiled.

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from ..distributed import zero3
 from ..distributed.sharding import Sharding, gathered
 from ..hf.unwrap import peeled
+from ..layers import four_bit
 from ..layers.switches import Switches, all_modules, switched
 
 _ENGINES = ("deepspeed.", "torch.distributed.")  # whose hooks gather and release weights
@@ -57,6 +58,7 @@ def standing_alone(model: nn.Module, sharding: Sharding) -> Iterator[None]:
         if vars(module).get("_compiled_call_impl") is not None:
             switches.append((module, "_compiled_call_impl", None))
     with switched(switches):
+        four_bit.restore(modules)
         yield
 
 

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from ..distributed.sharding import is_tensor_parallel
 from ..hf.origin import whole_value
 from ..hf.unwrap import peeled
+from ..layers import four_bit
 
 
 class Whole(NamedTuple):
@@ -79,6 +80,14 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _read(module: nn.Module, name: str) -> tuple[Tensor, Tensor]:
+    value, source = _read_stored(module, name)
+    if name == "weight" and four_bit.has_lost_state(module, source):
+        # A source may be kept until the last tensor is read, so it does not stay on the device.
+        return whole_value(four_bit.with_state(module, value)), four_bit.with_state(module, value.cpu())
+    return value, source
+
+
+def _read_stored(module: nn.Module, name: str) -> tuple[Tensor, Tensor]:
     source: Any = _state(module)[name]
     if isinstance(source, DTensor):
         shard: Any = source.detach().to(source.device_mesh.device_type)  # it may be offloaded
