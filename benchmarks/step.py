@@ -82,7 +82,7 @@ def measure(label: str, rounds: int) -> list[dict[str, Any]]:
         for (name, kind), case in cases.items():
             row = {"model": label, "workload": load, "actor": name, "case": kind}
             row |= {"ms": times[name, kind], "gib": memory[name, kind]}
-            profiled = kind == "train" and load != "small" and name == "default"
+            profiled = kind == "train" and load != "small" and name in ("default", "keep_layers=20")
             rows.append(row | ({"busy_ms": busy_milliseconds(case)} if profiled else {}))
             print(*rows[-1].values(), flush=True)
     for actor in actors.values() if setting.zero_stage else []:

@@ -52,8 +52,8 @@ def step() -> Table:
 
 
 def profile() -> Table:
-    return [["Model", "Workload", "Products", "Attention", "Other kernels", "The rest"]] + [
-        [row["model"], row["workload"], busy["products"], busy["attention"], busy["other"], f"{rest:.1f}"]
+    return [["Model", "Workload", "", "Products", "Attention", "Other kernels", "The rest"]] + [
+        [row["model"], row["workload"], row["actor"], busy["products"], busy["attention"], busy["other"], f"{rest:.1f}"]
         for row in rows("step")
         if (busy := row.get("busy_ms"))
         for rest in [row["ms"] - sum(busy.values())]
