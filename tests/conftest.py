@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,11 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available() and not os.environ.get("SLOW_TESTS"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # so that later collections do not scan every imported module
 
 
 def pytest_runtest_setup(item):

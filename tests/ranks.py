@@ -2,6 +2,7 @@
 
 import datetime
 import faulthandler
+import gc
 import os
 import pickle
 import tempfile
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 _OVER_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
+_SLOW_TO_IMPORT = ["openrlhf_actor", "peft", "pytest", "torch._dynamo", "transformers.modeling_utils"]
 _PATIENCE = 120  # seconds, after which a hang in a collective becomes a failure
 
 
@@ -31,17 +33,19 @@ def run_in_folders(cases, ranks, tmp_path_factory, backend="gloo", **environment
     """As `run_cases`, and each case gets a folder of its own."""
     cases = {name: partial(case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}
     with mock.patch.dict(os.environ, environment):
-        return run_cases(cases, ranks, backend)
+        # Forks inherit the environment that their server started with, so only this one uses it.
+        return run_cases(cases, ranks, backend, "forkserver" if environment == ON_THE_CPU else "spawn")
 
 
-def run_cases(cases, ranks, backend="gloo"):
+def run_cases(cases, ranks, backend="gloo", start_method="spawn"):
     """Calls each of `cases`, a dict of picklable functions, on every rank. Returns {name: traceback or None}.
 
     With `backend="nccl"` the ranks share the first GPU. That group has no gloo beside it, so a collective on a CPU
     tensor fails, as it does on a cluster.
     """
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_serve, (cases, ranks, backend, folder), nprocs=ranks)
+        torch.multiprocessing.set_forkserver_preload(_SLOW_TO_IMPORT)
+        torch.multiprocessing.start_processes(_serve, (cases, ranks, backend, folder), ranks, start_method=start_method)
         reports = [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
     return {name: "\n".join(report[name] for report in reports if report[name]) or None for name in cases}
 
@@ -67,6 +71,8 @@ def _serve(rank, cases, ranks, backend, folder):
     _join(rank, ranks, backend, folder)
     report = dict.fromkeys(cases)
     for name, case in cases.items():
+        gc.collect()
+        gc.freeze()  # DeepSpeed collects garbage many times for each engine, which would scan every imported module
         start = time.monotonic()
         # Shows where a case hangs. `dump_traceback_later` would read a busy thread's frames without the GIL.
         watchdog = threading.Timer(_PATIENCE - 10, faulthandler.dump_traceback)

@@ -1,6 +1,5 @@
 """Runs OpenRLHF's own code in a test's process, with either Actor."""
 
-import gc
 import sys
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -25,8 +24,6 @@ def run_offline(cases, ranks, tmp_path_factory, backend="gloo", **environment):
 
 def _run(case, folder):
     _prepare()
-    gc.collect()
-    gc.freeze()  # DeepSpeed and OpenRLHF collect garbage many times a run, which would scan every imported module
     with torch.compiler.set_stance("force_eager"):  # OpenRLHF compiles its entropy, which takes long
         case(folder)
 
