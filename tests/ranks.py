@@ -32,6 +32,11 @@ def selected(cases, request):
 def run_in_folders(cases, ranks, tmp_path_factory, backend="gloo", **environment):
     """As `run_cases`, and each case gets a folder of its own."""
     cases = {name: partial(case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}
+    return run_with(cases, ranks, backend, **environment)
+
+
+def run_with(cases, ranks, backend="gloo", **environment):
+    """As `run_cases`, with these environment variables."""
     with mock.patch.dict(os.environ, environment):
         # Forks inherit the environment that their server started with, so only this one uses it.
         return run_cases(cases, ranks, backend, "forkserver" if environment == ON_THE_CPU else "spawn")
