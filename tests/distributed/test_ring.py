@@ -291,7 +291,6 @@ CASES = {
             keys_are_fetched_one_step_ahead,
             other_results_than_log_probs,
             ids_a_teacher_and_routes,
-            compiled_layers_serve_every_batch,
             any_exception_reaches_every_rank,
             micro_batch_counts_agree,
         )
@@ -323,6 +322,12 @@ HYBRID_CASES = {  # two ranks divide the heads, and three mostly do not
 @cache
 def reports(ranks):
     return run_with(CASES | (HYBRID_CASES if ranks < 4 else {}), ranks, **ON_THE_CPU)
+
+
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
+def test_compiled_layers(ranks):
+    failure = run_with({"compiled": compiled_layers_serve_every_batch}, ranks, **ON_THE_CPU)["compiled"]
+    assert failure is None, failure
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -16,6 +16,7 @@ TEXT = "The ring passes keys from rank to rank, and every rank scores its own to
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_example_trains_on_two_cpu_ranks(tmp_path):
     pytest.importorskip("deepspeed")
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
