@@ -39,6 +39,8 @@ PACKED = {"packing_samples": True, "share_prefixes": True}
 OVERRIDES = {
     **{name: HYBRIDS[name] for name in ("bamba", "falcon_h1", "granitemoehybrid", "llama4_text")},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    # It divides its learned scales by `initializer_range`; at the default, tiny.py's noise makes fp32 no oracle.
+    "dory": {"layers": 3, "n_input_layers": 1, "n_output_layers": 1, "initializer_range": 0.5},
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},

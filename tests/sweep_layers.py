@@ -21,9 +21,6 @@ from .oracle import logged, ragged_batch, scores
 from .ranks import ON_THE_CPU, run_cases
 from .sweep import PACKED, TOLERANCE, build, compare, expectation, quiet
 
-# The stock model's own fp32 gradients are 1e-2 from float64 on the batches of `check_gradients`, so it is no oracle.
-ILL_CONDITIONED = {"dory"}
-
 
 def packing_actor(model, offload=False, **options):
     actor = Actor(model, temperature=0.7, **PACKED, **options)
@@ -73,7 +70,7 @@ def main():
             rows[model_type] = row
             print(model_type, *row, sep=" | ", flush=True)
     with mock.patch.dict(os.environ, ON_THE_CPU):
-        failures = run_cases({name: partial(check_zero3, name) for name in rows if name not in ILL_CONDITIONED}, 2)
+        failures = run_cases({name: partial(check_zero3, name) for name in rows}, 2)
     if wrong := [name for name, row in rows.items() if "WRONG" in str(row) or failures.get(name)]:
         sys.exit(f"Wrong: {wrong}")
 
