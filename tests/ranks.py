@@ -32,23 +32,18 @@ def selected(cases, request):
 def run_in_folders(cases, ranks, tmp_path_factory, backend="gloo", **environment):
     """As `run_cases`, and each case gets a folder of its own."""
     cases = {name: partial(case, tmp_path_factory.mktemp("case")) for name, case in cases.items()}
-    return run_with(cases, ranks, backend, **environment)
+    return run_cases(cases, ranks, backend, **environment)
 
 
-def run_with(cases, ranks, backend="gloo", **environment):
-    """As `run_cases`, with these environment variables."""
-    with mock.patch.dict(os.environ, environment):
-        # Forks inherit the environment that their server started with, so only this one uses it.
-        return run_cases(cases, ranks, backend, "forkserver" if environment == ON_THE_CPU else "spawn")
-
-
-def run_cases(cases, ranks, backend="gloo", start_method="spawn"):
+def run_cases(cases, ranks, backend="gloo", **environment):
     """Calls each of `cases`, a dict of picklable functions, on every rank. Returns {name: traceback or None}.
 
     With `backend="nccl"` the ranks share the first GPU. That group has no gloo beside it, so a collective on a CPU
     tensor fails, as it does on a cluster.
     """
-    with tempfile.TemporaryDirectory() as folder:
+    # Forks inherit the environment that their server started with, so only one environment can use it.
+    start_method = "forkserver" if environment == ON_THE_CPU else "spawn"
+    with mock.patch.dict(os.environ, environment), tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.set_forkserver_preload(_SLOW_TO_IMPORT)
         torch.multiprocessing.start_processes(_serve, (cases, ranks, backend, folder), ranks, start_method=start_method)
         reports = [pickle.loads(Path(folder, f"{rank}.pickle").read_bytes()) for rank in range(ranks)]

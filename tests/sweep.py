@@ -4,14 +4,12 @@ With no types it rewrites the table in docs/models.md. It fails if any model is 
 `--export` runs only the comparison of `inference_weights(names="checkpoint")` with a saved folder.
 """
 
-import os
 import sys
 import tempfile
 import warnings
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
@@ -187,9 +185,8 @@ def check_zero3(model_type, packing):
 def examine_on_two_ranks(rows):
     """Fills in the column of ZeRO-3."""
     cases = {name: partial(check_zero3, name, row[1] == "yes") for name, row in rows.items() if row[-1] is None}
-    with mock.patch.dict(os.environ, ON_THE_CPU):
-        for name, failure in (run_cases(cases, 2) if cases else {}).items():
-            rows[name][-1] = "WRONG" if failure else "yes"
+    for name, failure in (run_cases(cases, 2, **ON_THE_CPU) if cases else {}).items():
+        rows[name][-1] = "WRONG" if failure else "yes"
 
 
 def table(rows):

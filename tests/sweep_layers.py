@@ -3,7 +3,6 @@
 Compilation is as it is by default on a GPU, so a type may run uncompiled. It fails if any model is wrong, or raises.
 """
 
-import os
 import sys
 from functools import partial
 from unittest import mock
@@ -69,8 +68,7 @@ def main():
         if row is not None:
             rows[model_type] = row
             print(model_type, *row, sep=" | ", flush=True)
-    with mock.patch.dict(os.environ, ON_THE_CPU):
-        failures = run_cases({name: partial(check_zero3, name) for name in rows}, 2)
+    failures = run_cases({name: partial(check_zero3, name) for name in rows}, 2, **ON_THE_CPU)
     if wrong := [name for name, row in rows.items() if "WRONG" in str(row) or failures.get(name)]:
         sys.exit(f"Wrong: {wrong}")
 

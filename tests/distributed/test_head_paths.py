@@ -1,8 +1,6 @@
 """Ranks whose heads do different work: all get the right result, or all raise and stay in step."""
 
-import os
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -58,8 +56,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def reports(request):
-    with mock.patch.dict(os.environ, ON_THE_CPU):
-        return run_cases(selected(CASES, request), 2)
+    return run_cases(selected(CASES, request), 2, **ON_THE_CPU)
 
 
 @pytest.mark.slow

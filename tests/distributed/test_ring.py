@@ -16,7 +16,7 @@ from openrlhf_actor.ops.attention import context_parallel
 from ..hybrids import forked_batch, hybrid_twins, repeating
 from ..layers.test_compile import attention_calls, compile_layers, varied_batches
 from ..oracle import MODES, assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores
-from ..ranks import ON_THE_CPU, run_with
+from ..ranks import ON_THE_CPU, run_cases
 from ..scoring.test_head_results import check_results, ids_for
 from ..scoring.test_readouts import check_values
 from ..scoring.test_routes import check_replay
@@ -321,12 +321,12 @@ HYBRID_CASES = {  # two ranks divide the heads, and three mostly do not
 
 @cache
 def reports(ranks):
-    return run_with(CASES | (HYBRID_CASES if ranks < 4 else {}), ranks, **ON_THE_CPU)
+    return run_cases(CASES | (HYBRID_CASES if ranks < 4 else {}), ranks, **ON_THE_CPU)
 
 
 @pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
 def test_compiled_layers(ranks):
-    failure = run_with({"compiled": compiled_layers_serve_every_batch}, ranks, **ON_THE_CPU)["compiled"]
+    failure = run_cases({"compiled": compiled_layers_serve_every_batch}, ranks, **ON_THE_CPU)["compiled"]
     assert failure is None, failure
 
 

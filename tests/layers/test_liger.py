@@ -1,7 +1,6 @@
 """Liger's kernels against the stock model: on a GPU, and in Triton's interpreter."""
 
 import copy
-import os
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -161,8 +160,7 @@ def reports(tmp_path_factory):
     checks["critic"] = check_critic, tmp_path_factory.mktemp("critic")
     checks["second backward"] = check_second_backward_raises, "cpu"
     # Triton reads this when it is imported. Any value but "1" leaves the head on its PyTorch twins, which are quicker.
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="true"):
-        return run_cases({name: partial(interpreted, *check) for name, check in checks.items()}, 1)
+    return run_cases({name: partial(interpreted, *check) for name, check in checks.items()}, 1, TRITON_INTERPRET="true")
 
 
 @pytest.mark.skipif(
