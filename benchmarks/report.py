@@ -1,17 +1,28 @@
 """Writes the tables and the chart of docs/benchmarks.md from the results: `python -m benchmarks.report`."""
 
+import json
 import re
 from pathlib import Path
 
+from .measure import RESULTS
 from .tables import TABLES, rows
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+
+
+def is_outdated(name: str) -> bool:
+    """Whether someone has marked that file of results as being of earlier code. A new run drops the mark."""
+    path = RESULTS / f"{name}.json"
+    return path.exists() and json.loads(path.read_text()).get("outdated", False)
 
 
 def filled(page: str) -> str:
     """A comment such as `<!-- head 1024 -->` names the table that follows it."""
 
     def replace(match: re.Match[str]) -> str:
+        if is_outdated(match[2]):
+            notice = f"Not measured on the current code. `benchmarks/results/{match[2]}.json` has an earlier run."
+            return f"{match[1]}\n| {notice} |\n| --- |\n"
         heading, *body = TABLES[match[2]](*map(int, match[3].split()))
         lines = [" | ".join(["", *map(str, row), ""]).strip() for row in [heading, ["---"] * len(heading), *body]]
         return "\n".join([match[1], *lines, ""])
@@ -34,7 +45,7 @@ def draw(path: Path) -> None:
         "Sampling 64 rows, 1.5B (generate_batch)": sampling,
         "Grouped step, 1.5B (OpenRLHF)": training("1.5B", "grouped"),
         "The same under ZeRO-3 (OpenRLHF)": training("1.5B, ZeRO-3", "grouped"),
-        "Grouped step, Qwen3.5-2B (OpenRLHF)": hybrid,
+        **({} if is_outdated("hybrid") else {"Grouped step, Qwen3.5-2B (OpenRLHF)": hybrid}),
         "Long step, 1.5B (OpenRLHF)": training("1.5B", "long"),
         "Long step, 8B LoRA (OpenRLHF)": training("8B, LoRA", "long"),
     }
