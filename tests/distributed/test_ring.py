@@ -19,6 +19,7 @@ from ..oracle import MODES, assert_matches, gradient_error, gradients, one_at_a_
 from ..ranks import ON_THE_CPU, run_cases
 from ..scoring.test_head_results import check_results, ids_for
 from ..scoring.test_readouts import check_values
+from ..scoring.test_routes import FAMILIES as ROUTED
 from ..scoring.test_routes import check_replay
 from ..tiny import VOCABULARY, tiny_model, twin_models
 
@@ -72,7 +73,8 @@ def ids_a_teacher_and_routes():
     on_a_ring = {"average": averaged, "ring_attn_group": dist.group.WORLD}
     for teacher_mode in "packed", "padded":
         check_results(MODES["shared"], MODES[teacher_mode], **on_a_ring)
-    check_replay("qwen3_moe", MODES["shared"], checkpointing={}, **on_a_ring)
+    for family in ROUTED if dist.get_world_size() == 2 else ["qwen3_moe"]:
+        check_replay(family, MODES["shared"], checkpointing={}, **on_a_ring)
     (actor, _), (sequences, mask) = ring_actor(), ragged_batch()
     support_ids = ids_for(sequences[:, 1:]).clamp(min=dist.get_rank() == 1)
     with pytest.raises(ValueError, match=r"Ranks \[1\].*another batch"):

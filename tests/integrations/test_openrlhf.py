@@ -8,6 +8,7 @@ from ..ranks import ON_THE_CPU, selected
 from .calls import check_calls, check_patch
 from .harness import run_offline
 from .hf_trainers import check_under_ddp, check_with_the_deepspeed_plugin
+from .launched_ppo import check_launched_ppo
 from .ring import check_ppo_on_a_ring, check_script_on_a_ring, check_their_value_models
 from .sync import check_sharded_export, check_sync, check_tensor_parallel_sync
 from .trainers import check_ppo, check_script
@@ -35,6 +36,7 @@ CASES = {
     "ring, sft": partial(check_script_on_a_ring, "sft", "--ds.zero_stage 3"),
     "ring, dpo": partial(check_script_on_a_ring, "dpo", "--ds.zero_stage 2"),
     "ring, ppo": check_ppo_on_a_ring,
+    "ring, ppo launched with value models": check_launched_ppo,
     "ring, their value models": check_their_value_models,
     "value models, the option": check_option,
     "value models, ppo workers": check_workers,

@@ -5,8 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from openrlhf_actor import Actor, Rollout
+from openrlhf_actor.rollout import merged
 
 from ..loading.helpers import saved, stir_adapter, with_same_adapter
 from ..oracle import one_at_a_time
@@ -131,6 +133,22 @@ def test_4_bit_with_an_adapter(tmp_path, device):
         logits = actor(rollout.sequences, None, rollout.attention_mask, True, allgather_logits=True).logits[:, -7:-1]
     chosen = logits.gather(2, rollout.sequences[:, -6:, None])[..., 0]
     assert (logits.amax(2) - chosen).max() < 0.1 * logits.std()  # bf16 may turn a near tie
+
+
+@pytest.mark.parametrize("unpacked", [True, False])
+def test_4_bit_in_fp32_equals_the_stock_model_with_those_values(unpacked, tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    folder = saved(tmp_path, hidden_size=64, intermediate_size=64, head_dim=16)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    settings = {"quantization_config": config, "dtype": torch.float32, "device_map": "cpu"}
+    model, twin = (AutoModelForCausalLM.from_pretrained(folder, **settings) for _ in range(2))
+    actor = stir_adapter(Actor(model, lora_rank=4, packing_samples=True))
+    stock = with_same_adapter(twin.dequantize(), actor)
+    if not unpacked:
+        monkeypatch.setattr(merged.Merge, "bytes", 1 << 50)
+    with served_by("engine") as log:
+        assert_log_probs(assert_greedy(actor, stock, n=2), stock)
+    assert any("Decoding: on merged" in line for line in log) == unpacked
 
 
 def test_the_last_position_can_be_used_whatever_the_padding(device):

@@ -148,13 +148,14 @@ def test_a_policys_adapter_starts_a_critic(reach, language_model, tmp_path):
     assert_reloads(critic, tmp_path / "critic")
 
 
-def test_4_bit_weights_with_an_adapter(tmp_path):
+@pytest.mark.parametrize("kind", [Critic, RewardModel])
+def test_4_bit_weights_with_an_adapter(kind, tmp_path):
     pytest.importorskip("bitsandbytes")
     base = saved_classifier(tmp_path / "base", hidden_size=64, intermediate_size=64, head_dim=16)
     options = {"load_in_4bit": True, "bf16": True, "packing_samples": True, "device_map": "cpu"}
-    critic = Critic(base, lora_rank=2, **options)
-    assert critic.model.get_decoder().layers[0].mlp.up_proj.weight.dtype == torch.uint8
-    assert critic.model.score.weight.dtype == torch.float32
+    model = kind(base, lora_rank=2, **options)
+    assert model.model.get_decoder().layers[0].mlp.up_proj.weight.dtype == torch.uint8
+    assert model.model.score.weight.dtype == torch.float32
 
     nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": torch.bfloat16}
     config = BitsAndBytesConfig(load_in_4bit=True, **nf4)
@@ -163,14 +164,16 @@ def test_4_bit_weights_with_an_adapter(tmp_path):
         module.support_avx512bf16_for_cpu = False  # or bitsandbytes takes another kernel without gradients
     ids, eager = (
         torch.arange(3, 9)[None],
-        Critic(base, load_in_4bit=True, attn_implementation="eager", device_map="cpu"),
+        kind(base, load_in_4bit=True, attn_implementation="eager", device_map="cpu"),
     )
-    want = twin.model(ids)[0][:, :-1].float() @ twin.score.weight[0].float()
-    torch.testing.assert_close(values_of(eager, ids, torch.ones_like(ids)), want)
+    want = twin.model(ids)[0].float() @ twin.score.weight[0].float()
+    torch.testing.assert_close(
+        values_of(eager, ids, torch.ones_like(ids)), want[:, :-1] if kind is Critic else want[:, -1]
+    )
 
-    take_step(critic)
-    assert all(p.grad is not None for p in critic.parameters() if p.requires_grad)
-    assert_reloads(critic, tmp_path / "adapter", **options)
+    take_step(model)
+    assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+    assert_reloads(model, tmp_path / "adapter", **options)
 
 
 @pytest.mark.parametrize(
