@@ -12,9 +12,19 @@ Row = dict[str, Any]
 Table = list[list[object]]  # the first row is the heading
 
 
+class OutdatedError(Exception):
+    """A file of results is marked as being of earlier code. A new run drops the mark."""
+
+
+def results(name: str) -> dict[str, Any]:
+    found = json.loads((RESULTS / f"{name}.json").read_text())
+    if found.get("outdated"):
+        raise OutdatedError(f"Not measured on the current code. `benchmarks/results/{name}.json` has an earlier run.")
+    return found
+
+
 def rows(name: str, **wanted: object) -> list[Row]:
-    found = json.loads((RESULTS / f"{name}.json").read_text())["rows"]
-    return [row for row in found if wanted.items() <= row.items()]
+    return [row for row in results(name)["rows"] if wanted.items() <= row.items()]
 
 
 def distinct(found: Iterable[Row], *keys: str) -> list[dict[str, Any]]:
@@ -130,7 +140,7 @@ def readout_errors() -> Table:
 
 
 def soak() -> Table:
-    steps = rows("soak")[json.loads((RESULTS / "soak.json").read_text())["warm_up"] :]
+    steps = rows("soak")[results("soak")["warm_up"] :]
 
     def span(key: str) -> str:
         return f"{min(row[key] for row in steps):,} to {max(row[key] for row in steps):,}"

@@ -1,5 +1,6 @@
 """The manual agrees with the tree."""
 
+import json
 import re
 from pathlib import Path
 
@@ -14,6 +15,12 @@ def test_the_benchmark_tables_are_those_of_the_committed_results():
     page = report.PAGE.read_text()
     assert set(re.findall(r"<!-- (\w+)", page)) == tables.TABLES.keys()
     assert report.filled(page) == page
+
+
+def test_an_outdated_file_is_left_out_of_every_table_that_reads_it(tmp_path, monkeypatch):
+    (tmp_path / "step.json").write_text(json.dumps({"outdated": True, "rows": []}))
+    monkeypatch.setattr(tables, "RESULTS", tmp_path)
+    assert report.filled("<!-- step -->\n<!-- profile -->\n").count("`benchmarks/results/step.json` has an") == 2
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
