@@ -1,13 +1,10 @@
 """PPO's four workers together, as the launcher's `--value-models` sets them up, with and without a ring."""
 
-import torch
-
 from openrlhf_actor import Actor, Critic, RewardModel
 from openrlhf_actor.integrations.__main__ import main as launch
 
-from ..weights.folders import tensors_in
 from .harness import our_actor
-from .ring import COMMON, EPSILON, RUNS, in_fp32
+from .ring import EPSILON, assert_a_ring_changes_nothing, assert_trained_alike
 from .value_models import write_reward_model
 from .workers import dealt, fit_critic, fit_policy, ppo_arguments, ppo_worker, rollouts
 
@@ -34,19 +31,15 @@ def train(argv):
 
 
 def check_launched_ppo(folder):
-    write_reward_model(folder)
-    argv = [*COMMON.split(), "--ds.zero_stage=3", "--vllm.num_engines=1", "--vllm.sync_backend=gloo"]
+    argv = ["--ds.zero_stage=3", "--vllm.num_engines=1", "--vllm.sync_backend=gloo"]
     argv += ["--algo.kl.use_loss", "--algo.kl.estimator=k3", "--critic.save_value_network"]
     for role, start in ("actor", "base"), ("critic", "start"):
         argv += [f"--{role}.model_name_or_path={folder / start}", f"--{role}.lr_warmup_ratio=0"]
         argv += [f"--{role}.adam.lr=1e-3", f"--{role}.adam.eps={EPSILON}"]
-    curves = {}
-    for name, own in RUNS.items():
-        with in_fp32(name == "ring") as curves[name], our_actor(patch=lambda: None):  # the launcher patches
-            train([*argv, *own.split(), f"--ckpt.output_dir={folder / name}"])
-    assert len(curves["plain"]) == 4
-    torch.testing.assert_close(curves["ring"], curves["plain"], atol=1e-5, rtol=1e-4)
-    for suffix, first in ("", "base"), ("_critic", "start"):
-        ring, plain, start = (tensors_in(folder / name) for name in (f"ring{suffix}", f"plain{suffix}", first))
-        torch.testing.assert_close(ring, plain, atol=1e-5, rtol=0)
-        assert all((plain[name] - start[name]).abs().max() > 1e-4 for name in start)
+
+    def launched(own):
+        with our_actor(patch=lambda: None):  # the launcher patches
+            train([*argv, *own])
+
+    assert len(assert_a_ring_changes_nothing(folder, launched, write_reward_model)) == 4
+    assert_trained_alike(folder, "ring_critic", "plain_critic", "start")

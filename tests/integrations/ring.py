@@ -57,16 +57,21 @@ def in_fp32(on_a_ring):
         yield curve
 
 
-def assert_a_ring_changes_nothing(folder, train):
-    """`train` takes a run's own arguments."""
-    write_inputs(folder)
+def assert_a_ring_changes_nothing(folder, train, write=write_inputs):
+    """`train` takes a run's own arguments. Returns each optimizer step's loss and gradient norm."""
+    write(folder)
     curves = {}
     for name, argv in RUNS.items():
         with in_fp32(name == "ring") as curves[name]:
             train([*COMMON.split(), *argv.split(), f"--ckpt.output_dir={folder / name}"])
     assert len(curves["plain"]) >= 2
     torch.testing.assert_close(curves["ring"], curves["plain"], atol=1e-5, rtol=1e-4)
-    ring, plain, start = (tensors_in(folder / name) for name in ("ring", "plain", "base"))
+    assert_trained_alike(folder, "ring", "plain", "base")
+    return curves["plain"]
+
+
+def assert_trained_alike(folder, *names):
+    ring, plain, start = (tensors_in(folder / name) for name in names)
     torch.testing.assert_close(ring, plain, atol=1e-5, rtol=0)
     assert all((plain[name] - start[name]).abs().max() > 5e-4 for name in start)
 
