@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from types import NoneType
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .switches import REFERENCE, all_modules, refuse_foreign_recomputation
 
 COMPILER = "_openrlhf_actor_compiler"  # on each module that may run compiled
 _MOST_IN_A_ROW = 4  # layers that each need a graph of their own
+_ARGUMENTS = (Tensor, NoneType, PackedMask, int, float, str)
 _PACKAGES = ("torch.nn.", "transformers.", "peft.", "bitsandbytes.", "torch.distributed.fsdp._fully_shard")
 
 
@@ -94,8 +96,8 @@ class LayerCompiler:
             return "torch.compile is disabled"
         if torch.is_inference_mode_enabled():
             return "the model was called in inference mode, and not through the Actor"
-        if other := [type(value).__name__ for value in values if not _is_constant_or_tensor(value)]:
-            return f"it is passed a {other[0]}"
+        if other := _first_other(values):
+            return f"it is passed a {other}"
         if has_global_hooks():
             return "a hook is registered for all modules"
         return None
@@ -134,11 +136,16 @@ def _failures() -> tuple[type[Exception], ...]:
     return TorchDynamoException, FailOnRecompileLimitHit, ConstraintViolationError
 
 
-def _is_constant_or_tensor(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_constant_or_tensor, value))
-    return value is None or isinstance(value, Tensor | PackedMask | int | float | str)
+def _first_other(values: tuple[Any, ...]) -> str | None:
+    """The type of the first argument that is neither a tensor nor a constant, nor a tuple of those."""
+    for value in values:
+        if not isinstance(value, _ARGUMENTS) and (type(value) is not tuple or _first_other(value)):
+            return type(value).__name__
+    return None
 
 
 def _has_our_forward(module: nn.Module) -> bool:
-    return "_hf_hook" not in vars(module) and all(isinstance(forward, OnModule) for forward in forwards(module))
+    for forward in forwards(module):
+        if not isinstance(forward, OnModule):
+            return False
+    return "_hf_hook" not in vars(module)

@@ -27,6 +27,7 @@ _TYPICAL_TOKENS = 16_384  # kernels are laid out for at least this many, however
 _MARKED = "_openrlhf_actor_marked"  # on a tensor
 _DYNAMO = DYNAMO | {
     "recompile_limit": 256,  # for all models together; `LayerCompiler` stops one that keeps compiling
+    "record_runtime_overhead": False,  # the profiler's marks cost the host in every call, profiled or not
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # the `kernels` package sets and resets a variable
 }
 _AUTOGRAD = {"force_non_lazy_backward_lowering": True}  # a backward that cannot compile shows in the forward

@@ -80,8 +80,9 @@ def all_modules(root: nn.Module) -> list[Any]:
     """`root.modules()` in another order and with repeats, several times faster: it builds no names."""
     modules: list[Any] = [root]
     for module in modules:
-        if module._modules:
-            modules += [child for child in module._modules.values() if child is not None]
+        for child in module._modules.values():
+            if child is not None:
+                modules.append(child)
     return modules
 
 

@@ -250,6 +250,18 @@ def test_the_log_says_why_nothing_is_compiled(options, reason, device, graphs):
     assert graphs() == 0
 
 
+@pytest.mark.parametrize(("argument", "kind"), [([], "list"), ((1, (None, [])), "tuple")])
+def test_a_layer_that_is_passed_an_object_runs_uncompiled(argument, kind, device, graphs):
+    ours, stock = twin_models("llama", device)
+    actor = compiled(ours)
+    unused = {"position_ids": argument}  # the layers read the rotations in its place
+    for layer in ours.model.layers:
+        layer.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | unused), with_kwargs=True)
+    with pytest.warns(UserWarning, match=f"it is passed a {kind}"):
+        assert_matches(actor, stock)
+    assert graphs() == 0
+
+
 @pytest.mark.parametrize("facade", [Actor, Critic])
 def test_compile_layers_is_a_flag(facade):
     with pytest.raises(TypeError, match="compile_layers='auto'"):
