@@ -50,7 +50,8 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
     parents = np.where(start > 0, np.searchsorted(heads, packed_index[first + start - 1], "right") - 1, -1)
     tree = Tree(heads, heads + stop - start, parents, packed_index[batch.bounds[1:] - 1])
 
-    first, start, stop = (column[heads // capacity == rank] for column in (first, start, stop))
+    mine = heads // capacity == rank
+    first, start, stop = first[mine], start[mine], stop[mine]
     fillers, longest = np.arange(counts[rank], capacity) + rank * capacity, batch.lengths.max(initial=1)
     tokens = _runs(batch.tokens, first + start, first + stop, np.full_like(fillers, batch.filler_id))
     positions = _runs(np.arange(longest), start, stop, np.full_like(fillers, longest - 1))
@@ -76,7 +77,8 @@ def pack(batch: Batch, *, share: bool | None = False, rank: int = 0, ranks: int 
 def _cut(at: Indices, heads: Indices, first: Indices, start: Indices, stop: Indices) -> tuple[Indices, ...]:
     """Cuts the pieces before the packed indices `at`, and returns the same four columns for the parts."""
     ends = heads + stop - start
-    cuts = np.union1d(heads, np.setdiff1d(at, ends))
+    # NumPy's own set functions take longer on so few numbers, and the GPU is waiting.
+    cuts = np.array(sorted(set(heads.tolist()) | (set(at.tolist()) - set(ends.tolist()))))
     piece = np.searchsorted(heads, cuts, "right") - 1
     lengths = np.minimum(np.append(cuts[1:], ends[-1:]), ends[piece]) - cuts
     start = start[piece] + cuts - heads[piece]

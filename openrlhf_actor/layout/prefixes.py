@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
-
 from .batch import Batch
 
 # Sharing copies keys in every layer. Below these savings that costs more than it spares.
@@ -27,12 +25,12 @@ def neighbours(batch: Batch) -> Iterator[tuple[int, int]]:
     No earlier sample shares more than that neighbour does, so this walks the whole prefix tree.
     """
     keys = batch.tokens if batch.share_keys is None else batch.share_keys
-    samples = [keys[start:stop] for start, stop in pairwise(batch.bounds)]
+    samples = [keys[start:stop] for start, stop in pairwise(batch.bounds.tolist())]
     previous = batch.tokens[:0]
     for index in sorted(range(len(samples)), key=lambda i: samples[i].tobytes()):
         length = min(len(previous), len(samples[index]))
-        differs = np.append(previous[:length] != samples[index][:length], True)
-        yield index, int(differs.argmax())
+        first_difference = (previous[:length] != samples[index][:length]).tobytes().find(True)
+        yield index, length if first_difference < 0 else first_difference
         previous = samples[index]
 
 
