@@ -1,6 +1,7 @@
 """What the graphs for training and for decoding have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -40,8 +41,23 @@ def with_dynamo_settings(compiled: Callable[..., Any], settings: dict[str, Any])
 
 
 def code_key(modules: list[nn.Module]) -> int:
-    """Stands for the `forward` of each class among a layer's modules. It is never -1.
+    """Stands for the methods of each class among a layer's modules, inherited ones included. It is never -1.
 
     Dynamo does not notice when one of those is replaced. It does notice a number that the graph's function looks at.
     """
-    return hash(tuple([type(module).forward for module in modules]))
+    return hash(tuple([namespace.get(name) for namespace, name in _places_of_methods(*map(type, modules))]))
+
+
+@lru_cache(1024)
+def _places_of_methods(*kinds: type) -> list[tuple[Mapping[str, Any], str]]:
+    """Where each method is defined, and where a class would override it. The mappings follow later changes."""
+    places = dict.fromkeys(
+        (owner, name)
+        for kind in kinds
+        for base in kind.__mro__
+        if base not in nn.Module.__mro__
+        for name, value in vars(base).items()
+        if (callable(value) or hasattr(value, "__get__")) and not name.startswith("__")
+        for owner in (kind, base)
+    )
+    return [(vars(owner), name) for owner, name in places]

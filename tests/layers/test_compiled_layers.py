@@ -151,6 +151,20 @@ def test_a_graph_follows_unfreezing_and_a_patched_class(device, graphs, monkeypa
     assert graphs() == 3
 
 
+@pytest.mark.parametrize("inherited", [False, True])
+def test_a_graph_follows_a_patched_helper_method(inherited, device, graphs, monkeypatch):
+    ours, stock = twin_models("gemma2", device, layers=1)
+    norm = type(ours.model.norm)
+    for module in ours.modules() if inherited else ():
+        if type(module) is norm:
+            module.__class__ = type("Derived", (norm,), {})
+    actor = compiled(ours)
+    assert_matches(actor, stock)
+    monkeypatch.setattr(norm, "_norm", lambda self, x: x * (x.square().mean(-1, keepdim=True) + 0.5).rsqrt())
+    assert_matches(actor, stock)
+    assert graphs() == 2
+
+
 def test_hooks_run_as_they_do_uncompiled(device, graphs):
     ours, stock = twin_models("llama", device, layers=3)
     actor, calls = compiled(ours), []
