@@ -114,6 +114,8 @@ MORE = {
     "fsdp2, experts": partial(check_compiled, "fsdp2", EXPERTS),
     "zero3, experts": partial(check_compiled, "tight zero3", EXPERTS),
     "fsdp2, ring, lora": partial(check_compiled, "fsdp2", replace(LORA, ring=True, checkpointing={})),
+    "zero3, ring, experts": partial(check_compiled, "tight zero3", replace(EXPERTS, ring=True)),
+    "fsdp2, experts, lora": partial(check_compiled, "fsdp2", replace(EXPERTS, lora=["q_proj", "v_proj"])),
     "zero3, offload, experts": partial(check_offloaded, "tight zero3", EXPERTS),
     "zero3, offload, ring, lora": partial(check_offloaded, "tight zero3", replace(LORA, ring=True)),
 }
