@@ -55,13 +55,19 @@ class Baseline(openrlhf.models.Actor):
             return super().forward(sequences, action_mask, attention_mask, **options)
 
 
-def padded_baseline(model: Any) -> Any:
-    """OpenRLHF's Actor as it loads a model with images: padded, and without Liger."""
-    actor = openrlhf.models.Actor(_twin(model))
-    actor.packing_samples, actor.is_vlm, actor._vlm_config = False, True, model.config
-    actor.model.config.get_text_config().use_cache = False
-    actor.train().gradient_checkpointing_enable({"use_reentrant": False})
-    return actor
+class PaddedBaseline(openrlhf.models.Actor):
+    """As it loads a model with images: padded, and without Liger. flash-attn 4 stands in for its default, version 2."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(_twin(model))
+        self.packing_samples, self.is_vlm, self._vlm_config = False, True, model.config
+        self.model.set_attn_implementation("flash_attention_4")
+        self.model.config.get_text_config().use_cache = False
+        self.train().gradient_checkpointing_enable({"use_reentrant": False})
+
+    def forward(self, *args: Any, **options: Any) -> Any:
+        with torch._dynamo.config.patch(automatic_dynamic_shapes=False):  # as `Baseline.exact_shapes`
+            return super().forward(*args, **options)
 
 
 def ours(model: nn.Module, lora: bool = False, keep_layers: int = 0, offload: bool = False, **options: Any) -> Actor:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from .actors import PACKAGES, Baseline, ours, padded_baseline, with_liger
+from .actors import PACKAGES, Baseline, PaddedBaseline, ours, with_liger
 from .measure import RESULTS, busy_milliseconds, extra_gib, milliseconds, record
 from .models import qwen3_5_2b
 from .rollout import LOADS, N, gap, sample, timed
@@ -73,7 +73,7 @@ def text(load: str, rounds: int) -> Iterator[Row]:
 def images(rounds: int) -> Iterator[Row]:
     model = qwen3_5_2b(vision=True)
     batch = with_images(workload("grouped", model.config.text_config.vocab_size), model.config)
-    return steps(batch, {"default": partial(ours, model), "OpenRLHF": partial(padded_baseline, model)}, rounds)
+    return steps(batch, {"default": partial(ours, model), "OpenRLHF": partial(PaddedBaseline, model)}, rounds)
 
 
 def sampling(rounds: int) -> Iterator[Row]:
