@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from openrlhf_actor import Actor
 
 from .distributed.zero3_steps import check_gradients
-from .hybrids import HYBRIDS
+from .hybrids import HYBRIDS, QWEN4_MOE
 from .loading.helpers import stir_adapter, with_same_adapter
 from .oracle import gradient_error, gradients, logged, one_at_a_time, ragged_batch, scores
 from .ranks import ON_THE_CPU, run_cases
@@ -36,6 +36,7 @@ PACKED = {"packing_samples": True, "share_prefixes": True}
 # What the general shrinking in tiny.py does not get right.
 OVERRIDES = {
     **{name: HYBRIDS[name] for name in ("bamba", "falcon_h1", "granitemoehybrid", "llama4_text")},
+    "qwen4_exp_text": QWEN4_MOE["qwen4_exp_text"],
     "deepseek_v2": {"num_experts_per_tok": 2},
     # It divides its learned scales by `initializer_range`; at the default, tiny.py's noise makes fp32 no oracle.
     "dory": {"layers": 3, "n_input_layers": 1, "n_output_layers": 1, "initializer_range": 0.5},

@@ -42,11 +42,14 @@ def install(model: Any, wanted: bool | None, packing: bool) -> str | None:
 
 
 def _units(layer: nn.Module, required: bool) -> list[nn.Module]:
-    """The layer or, if it has experts, its attention: routing depends on the data, and is recorded by hooks."""
+    """The layer or, if it has experts, what mixes its tokens: routing depends on the data, and hooks record it."""
     if not expert_blocks(layer):
         return [layer]
-    found = [child for child in layer.children() if required and type(child).__name__.endswith("Attention")]
-    return [child for child in found if not has_forward(child, PackingForward)]  # a graph starts at the class's own
+    return [child for child in layer.children() if required and _mixes_tokens(child)]
+
+
+def _mixes_tokens(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Attention") or has_forward(module, PackingForward)
 
 
 @contextmanager

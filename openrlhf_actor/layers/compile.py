@@ -4,7 +4,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import NoneType
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import modeling_layers
 from .. import logs
 from ..hf.hooks import has_global_hooks, has_hooks
 from . import four_bit, graphs
+from .attention import PackingForward
 from .compile_settings import code_key
 from .memory import Keep, affordable, is_long
 from .metadata import AttentionMetadata, PackedMask
@@ -35,8 +36,13 @@ class LayerCompiler:
         self.failure: str | None = None
         self._in_a_row: set[int] = set()
 
-    def run(self, module: nn.Module, checkpointed: bool, offloaded: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The module's output from the shared graph, or None if this call has to run uncompiled."""
+    def run(
+        self, module: nn.Module, inner: Any, checkpointed: bool, offloaded: bool, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The module's output from the shared graph, or None if this call has to run uncompiled.
+
+        `inner` is the `forward` that the module has in the place of its class's, or None.
+        """
         values = *args, *kwargs.values()
         hidden = args[0] if args else kwargs.get("hidden_states")
         mask = next((value for value in values if isinstance(value, PackedMask)), None)
@@ -55,9 +61,11 @@ class LayerCompiler:
             # A ring's ranks must all recompute attention or all keep it, even if one of them runs uncompiled.
             alone = mask is not None and mask.metadata.ring is None
             keep = affordable(module, hidden) if alone and not offloaded else Keep.INPUT
+        is_packing = isinstance(getattr(inner, "__self__", None), PackingForward)
+        forward = partial(_call_bound, inner) if is_packing else own_forward(type(module).forward)
         before = graphs.compiled_graphs
         try:
-            output = graphs.run(own_forward(type(module).forward), module, code_key(modules), keep, args, kwargs)
+            output = graphs.run(forward, module, code_key(modules), keep, args, kwargs)
         except _failures() as error:
             self._fail(f"{type(module).__name__} does not compile ({str(error).strip().splitlines()[0]})", error)
             return None
@@ -117,6 +125,10 @@ class LayerCompiler:
                 if parameter is not None and (parameter.data_ptr() % 16 or parameter.is_inference()):
                     return "an engine's buffer leaves a weight unaligned, or it was loaded in inference mode"
         return None
+
+
+def _call_bound(forward: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
 
 
 def _pays(hidden: Tensor) -> bool:

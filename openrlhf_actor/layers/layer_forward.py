@@ -43,7 +43,7 @@ class LayerForward(CheckpointingForward):
                 hidden = in_order(hidden, trained_parameters(layer))
                 args, kwargs = ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
         with offloading(args[0]) if offloaded and torch.is_grad_enabled() else nullcontext():
-            output = compiler and compiler.run(layer, checkpointed, offloaded, args, kwargs)
+            output = compiler and compiler.run(layer, self.inner, checkpointed, offloaded, args, kwargs)
             return self._uncompiled(layer, checkpointed, args, kwargs) if output is None else output
 
     _dispatch_untraced = torch.compiler.disable(_dispatch, reason="the Actor compiles or offloads this layer itself")

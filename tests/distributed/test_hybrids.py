@@ -33,6 +33,12 @@ CASES = {
     "zero3, compiled, not checkpointed": partial(check_compiled, "tight zero3", replace(QWEN, checkpointing=None)),
     "zero3, offload": partial(check_offloaded, "tight zero3", replace(QWEN, ring=False)),
     "zero3, ring, experts": partial(check_training, "tight zero3", Recipe("qwen3_next", ring=True, options=SHARED)),
+    **{
+        f"zero3, compiled, ring, lora, {family}": partial(
+            check_compiled, "tight zero3", replace(QWEN, family=family, lora=["out_proj", "q_proj"])
+        )
+        for family in ("qwen3_5_moe_text", "qwen3_next")
+    },
     "fsdp2, compiled, ring": partial(check_compiled, "fsdp2", QWEN),
     "fsdp1, lora": partial(check_training, "fsdp1", Recipe("qwen3_5_text", lora=LORA, options=SHARED)),
 }

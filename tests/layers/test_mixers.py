@@ -60,12 +60,16 @@ def test_with_lora_and_checkpointing(family, reentrant):
     ("family", "overrides", "graphs"),
     [
         ("qwen3_5_text", {"layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}, 2),
-        ("llama4_text", {}, 1),  # only attention compiles, but not that which scales its queries
+        ("llama4_text", {}, 2),  # beside experts only attention compiles; one kind scales its queries
+        ("qwen3_5_moe_text", {"layers": 3, "layer_types": ["linear_attention"] * 3}, 1),
         *(
             pytest.param(*case, marks=long_run)
             for case in [
                 ("olmo_hybrid", {}, 2),
-                ("qwen3_next", {}, 1),
+                ("qwen3_next", {}, 2),
+                ("qwen4_moe_text", {}, 3),
+                ("qwen4_exp_text", {}, 3),
+                ("granitemoehybrid", {}, 2),
                 ("qwen4_text", {}, 3),  # one more for a single row
                 ("lfm2", {}, 2),
                 ("bamba", {}, 2),
@@ -85,6 +89,22 @@ def test_compiled_layers_serve_every_batch(family, overrides, graphs):
             assert_matches(actor, stock, batch)
         assert_same_scores(actor, stock)
     assert compiled() == graphs
+
+
+@long_run
+@pytest.mark.filterwarnings("error:compile_layers")
+def test_a_compiled_mixer_beside_experts_survives_copies_sampling_and_other_actors():
+    torch.compiler.reset()
+    ours, stock = hybrid_twins("qwen3_5_moe_text")
+    with without_code_generation("cpu"), counting_graphs() as compiled:
+        actor = Actor(ours, compile_layers=True, **MODES["shared"])
+        assert_matches(actor, stock)
+        assert_greedy(actor, stock)
+        assert_matches(copy.deepcopy(actor), stock)
+        assert_matches(Actor(ours, compile_layers=True, **MODES["shared"]), stock)
+        assert_matches(Actor(ours), stock)
+        assert_matches(actor, stock)
+    assert compiled() == 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "bamba"])

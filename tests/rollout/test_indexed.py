@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from openrlhf_actor import Actor
 from openrlhf_actor.rollout import engine, indexed, kv_cache, waves
 
-from ..hybrids import HYBRIDS, forked_batch, hybrid_twins
+from ..hybrids import QWEN4_MOE, forked_batch, hybrid_twins
 from ..loading.helpers import stir_adapter, with_same_adapter
 from .oracle import assert_log_probs, ragged_prompts, served_by
 from .test_engine import compiling, seeded, spy
@@ -17,7 +17,6 @@ from .test_gpu import GRAPHS
 
 QWEN = "qwen4_text"
 TWO_OF_EACH = {"layers": 4, "layer_types": ["linear_attention", "indexed_attention"] * 2}
-INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_compress_ratio": 4}  # not every type has defaults
 LONG = {"max_new_tokens": 18, "n": 2, "eos_token_id": range(5)}  # far more tokens than a query keeps
 
 
@@ -32,14 +31,10 @@ def unwritten_slots_hold_nan(monkeypatch):
     monkeypatch.setattr(kv_cache.LayerCache, "__init__", spoiled)
 
 
-@pytest.mark.parametrize(
-    "family", [QWEN, *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen4_moe_text", "qwen4_exp_text"))]
-)
-def test_prompts_are_prefilled_once_and_rows_choose_their_own_keys(family, monkeypatch):
+@pytest.mark.parametrize("family", [QWEN, *(pytest.param(name, marks=pytest.mark.slow) for name in QWEN4_MOE)])
+def test_prompts_are_prefilled_once_and_rows_choose_their_own_keys(family):
     """The prompts end at every place in a group, and fork inside some."""
-    monkeypatch.setitem(HYBRIDS, family, HYBRIDS[QWEN] | INDEXER)
-    hybrid_twins(QWEN, layers=1)  # it skips a transformers whose only indexer is an earlier one
-    (model, stock), (ids, mask) = hybrid_twins(family, **TWO_OF_EACH), forked_batch(scale=3)
+    (model, stock), (ids, mask) = hybrid_twins(family, **TWO_OF_EACH, indexer_n_heads=16), forked_batch(scale=3)
     with served_by("engine"), spy(engine.Engine, "prefill") as prefill, spy(engine.Engine, "decode") as decode:
         assert_log_probs(seeded(Actor(model), (ids, mask), **LONG), stock)
     assert [len(call.args[1]) for call in prefill.call_args_list[1:]] == [len(ids)]  # after the trial run

@@ -155,7 +155,10 @@ def install(model: Any) -> None:
     if any(_is_from_the_hub(module, model) for module in needs) and not all(p.is_meta for p in model.parameters()):
         model.use_kernels = False  # this fails in a dry run, whose model has no device
     for module, kind in needs.items():
-        set_forward(module, kind(module, text_config(model)))
+        if present := next((forward for forward in forwards(module) if isinstance(forward, kind)), None):
+            present.config = text_config(model)  # and what has been put around it stays
+        else:
+            set_forward(module, kind(module, text_config(model)))
 
 
 def switches(model: Any) -> Switches:
