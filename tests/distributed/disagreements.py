@@ -11,7 +11,7 @@ from openrlhf_actor import Actor
 from ..loading.helpers import assert_same_scores, stock
 from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
 from ..rollout.oracle import assert_greedy, ragged_prompts
-from ..scoring.test_images import IMAGE, batch_with_images, tiny_vlm
+from ..vision.test_images import IMAGE, batch_with_images, tiny_vlm
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, parameters, shared_checkpoint, update_error
 

@@ -16,7 +16,7 @@ from ..oracle import weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
 from ..rollout.oracle import served_by
 from ..rollout.test_images import assert_routes_are_forwards, assert_sampled_from
-from ..vision import ROWS, collate, stock_scores, vision_model
+from ..vision.helpers import ROWS, collate, stock_scores, vision_model
 from .engines import ds_config, optimizer, wrap
 from .training import parameters, update_error
 

@@ -17,9 +17,9 @@ from openrlhf_actor.layers import liger
 from ..loading.helpers import saved, stir_adapter, with_same_adapter
 from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import run_cases
-from ..scoring.test_images import tiny_vlm
 from ..tiny import tiny_model, twin_models
 from ..value_models import oracle as value_oracle
+from ..vision.test_images import tiny_vlm
 
 pytest.importorskip("liger_kernel")
 

@@ -10,9 +10,9 @@ from accelerate.utils import send_to_device
 from openrlhf_actor import Actor
 from openrlhf_actor.rollout import waves
 
-from ..scoring.test_images import tiny_vlm
 from ..tiny import tiny_model
-from ..vision import CONFIGS, END, IMAGE, ROWS, VIDEO, collate, stock_scores, vision_model
+from ..vision.helpers import CONFIGS, END, IMAGE, ROWS, VIDEO, collate, stock_scores, vision_model
+from ..vision.test_images import tiny_vlm
 from .oracle import on_path, served_by
 
 IN_CI = [("qwen3_vl", "engine"), ("gemma3", "engine"), ("gemma3", "loop"), ("qwen3_5", "engine")]

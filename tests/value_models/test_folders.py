@@ -19,7 +19,7 @@ from openrlhf_actor.loading import LoadOptions, checkpoint
 from ..loading.helpers import stir_adapter, stock
 from ..oracle import weighted_sum
 from ..tiny import tiny_config
-from ..vision import vision_model
+from ..vision.helpers import vision_model
 from .oracle import assert_matches, batch, classifier, saved_classifier, values_of
 
 

@@ -17,7 +17,7 @@ from openrlhf_actor.vision.families import FAMILIES
 
 from ..compiling import counting_graphs, without_code_generation
 from ..oracle import gradient_error, gradients, logged, scores
-from ..vision import CONFIGS, END, IMAGE, ROWS, START, VIDEO, collate, sample, stock_scores, vision_model
+from .helpers import CONFIGS, END, IMAGE, ROWS, START, VIDEO, collate, sample, stock_scores, vision_model
 
 slow = pytest.mark.slow
 IN_CI = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "idefics3")

@@ -6,7 +6,7 @@ import torch
 from openrlhf_actor import Actor
 
 from ..rollout.test_images import assert_sampled_from
-from ..vision import ROWS, vision_model
+from .helpers import ROWS, vision_model
 from .test_packed_images import assert_matches
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3"])]

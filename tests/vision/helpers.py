@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from .tiny import tiny_config
+from ..tiny import tiny_config
 
 IMAGE, START, END, VIDEO = 140, 141, 142, 143
 _SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
