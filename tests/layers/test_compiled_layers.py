@@ -151,7 +151,7 @@ def test_a_graph_follows_unfreezing_and_a_patched_class(device, graphs, monkeypa
     assert graphs() == 3
 
 
-@pytest.mark.parametrize("inherited", [False, True])
+@pytest.mark.parametrize("inherited", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_graph_follows_a_patched_helper_method(inherited, device, graphs, monkeypatch):
     ours, stock = twin_models("gemma2", device, layers=1)
     norm = type(ours.model.norm)
