@@ -4,15 +4,17 @@ import importlib.util
 import os
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 from openrlhf_actor import Actor
+from openrlhf_actor.layers import graphs
 from openrlhf_actor.ops.recurrent import backends
 
 from ...distributed.test_ring import averaged
-from ...hybrids import forked_batch, hybrid_twins, repeating
+from ...hybrids import HYBRIDS, forked_batch, hybrid_twins, repeating
 from ...oracle import MODES, gradient_error, gradients, logged, one_at_a_time, scores
 from ...ranks import run_cases
 from .oracle import KINDS, assert_exact
@@ -72,9 +74,9 @@ def test_matches_float64(kind, share, repeated):
         assert_exact(kind, forked_batch(), share, **SETTINGS)
 
 
-def check_model(family, mode, ring=None, **options):
+def check_model(family, mode, ring=None, sizes=None, **options):
     """In bf16, no further from the fp32 stock model than twice the stock model itself is."""
-    ours, stock = hybrid_twins(family, "cuda", **WIDE[family])
+    ours, stock = hybrid_twins(family, "cuda", **sizes or WIDE[family])
     batch = forked_batch("cuda")
     exact = one_at_a_time(stock, *batch)
     exact_gradients = gradients(stock, exact)
@@ -95,6 +97,16 @@ def check_model(family, mode, ring=None, **options):
 @pytest.mark.parametrize("family", WIDE)
 def test_a_model(family, mode, compiled):
     check_model(family, mode, compile_layers=compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "qwen3_next"])
+def test_the_recurrent_part_beside_experts_is_compiled(family):
+    """Every token takes all four experts, so that rounding cannot change its route."""
+    sizes = HYBRIDS["qwen3_5_text"] | WIDE["qwen3_5_text"] | {"num_experts_per_tok": 4}
+    with mock.patch.object(graphs, "run", wraps=graphs.run) as run:
+        check_model(family, "shared", sizes=sizes, compile_layers=True)
+    assert any(type(call.args[1]).__name__.endswith("GatedDeltaNet") for call in run.call_args_list)
 
 
 def check_on_a_ring(family):
