@@ -21,6 +21,7 @@ class Capabilities:
     configs: list[Any]
     fingerprint: list[Any]
     limits: Limits
+    query_width: int
     rope: Rope
     dropout_settings: list[tuple[Any, str]]
     logit_transform: LogitTransform | None  # what follows the output layer; None: only the real logits will do

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..distributed.sharding import is_tensor_parallel, needs_wrapper
 from ..hf import structure
 from ..hf.hooks import user_hooks
+from ..hf.query_width import query_width
 from ..hf.structure import configs, is_value_model, model_name, output_layer, text_config
 from ..hf.unwrap import base_model, callable_alone, evaluating, outermost, path_to, unwrapped
 from ..layers import attention
@@ -85,6 +86,7 @@ def probe(model: nn.Module, device: torch.device, packing: bool) -> Capabilities
             fingerprint=fingerprint(model, configs(model)),
             rope=Rope.of(model),
             limits=Limits(inputs, labels, structure.position_limit(model)),
+            query_width=query_width(model),
             dropout_settings=structure.dropout_settings(bare),
             logit_transform=transform,
             head_modules=head_modules,

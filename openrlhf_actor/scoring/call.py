@@ -26,6 +26,9 @@ from . import mixed_media
 from .request import ForwardRequest, Inputs
 from .token_inputs import TokenInputs
 
+# FlashAttention-2's backward addresses the queries' gradient with 32 bits. Past this it writes to other memory.
+_MOST_QUERY_ELEMENTS = 2**31 - 1
+
 
 class Call(NamedTuple):
     """A call of the model, ready to be made."""
@@ -71,6 +74,7 @@ def agree_on_call(
                 packed = PackedImages.read(capabilities, media, batch, has_actions, request.share, ring)
                 batch = packed.distinguish(batch)
             layout = request.lay_out(batch, capabilities)
+            _check_size(layout.input_ids.size, capabilities.query_width)
             call = _make_call(model, capabilities, request, layout, packed or media or None, has_actions, device)
             if ring is not None:
                 peers.mine = request.digest(batch, capabilities) ^ (packed.digest() if packed else 0), hooked
@@ -102,6 +106,15 @@ def agree_on_call(
     groups = (ring_group, peers), (sharding.group, shards)
     hooked_groups = [g for g, told in groups if g is not None and any(n[-1] for n in told.everyone)]
     return call._replace(token_inputs=token_inputs, hooked_groups=hooked_groups)
+
+
+def _check_size(tokens: int, query_width: int) -> None:
+    if tokens * query_width > _MOST_QUERY_ELEMENTS and torch.is_grad_enabled():
+        raise ValueError(
+            f"sequences gives this rank {tokens:,} tokens to compute, and attention's backward can address at most "
+            f"{_MOST_QUERY_ELEMENTS // query_width:,} of this model's. Pass fewer rows (see split_batch), divide them "
+            "over more ranks with ring_attn_group, or score under torch.no_grad()."
+        )
 
 
 def _make_call(
