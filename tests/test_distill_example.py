@@ -20,6 +20,7 @@ def test_prompts_are_read_once_each(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_it_brings_distilgpt2_closer_to_gpt2(monkeypatch, capsys):
     options = "--steps 3 --batch-size 4 --samples 1 --max-new-tokens 4 --held-out 4"
     monkeypatch.setattr(sys, "argv", [SCRIPT, *options.split()])

@@ -12,6 +12,7 @@ from openrlhf_actor import Actor
 from ..loading.helpers import assert_same_scores, saved, stir_adapter, stock, with_same_adapter
 from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..slow import slow_but
 from ..tiny import GEMMA4_MOE, tiny_model
 from .engines import ds_config, optimizer, wrap
 from .zero3_steps import batch, check_gradients, small_thresholds
@@ -82,6 +83,7 @@ CASES = {
     "initial, fsdp2, dora": partial(check_initial, "fsdp2", "llama", {**PLAIN, "use_dora": True}),
     **{f"initial in bf16, {name}": partial(check_initial_in_bf16, name) for name in ["zero2", "zero3", "fsdp2 bf16"]},
 }
+IN_CI = ["leaves, experts alone", "initial, zero3", "initial, fsdp2", "initial, fsdp1", "initial in bf16, zero3"]
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +92,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("adapters")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(CASES, *IN_CI))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

@@ -19,6 +19,7 @@ from ..loading.helpers import stock
 from ..oracle import one_at_a_time, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
 from ..rollout.oracle import assert_greedy, ragged_prompts
+from ..slow import slow_but
 from .engines import ds_config, optimizer, wrap
 from .training import Recipe, batch, parameters, shared_checkpoint
 
@@ -145,6 +146,12 @@ CASES = {
         for engine in ("fsdp2", "fsdp1", "fsdp1 flat", "fsdp1 gradients")
     },
 }
+IN_CI = [
+    "tight zero3, lora, order 0",
+    "fsdp2, tied, order 0",
+    "fsdp2, a forward between backward and step",
+    "fsdp1, a forward between backward and step",
+]
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +160,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("orders")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES if "ORDER_SEEDS" in os.environ else slow_but(CASES, *IN_CI))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

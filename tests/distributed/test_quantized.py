@@ -104,11 +104,11 @@ def check_sampling(engine, folder):
 
 
 CASES = {
-    "fsdp2, compiled": partial(check_gradients, "fsdp2"),
+    "fsdp2, offload": partial(check_gradients, "fsdp2", offload=True),
     "fsdp2, weights": partial(check_weights, "fsdp2"),
 }
 MORE = {
-    "fsdp2, offload": partial(check_gradients, "fsdp2", offload=True),
+    "fsdp2, compiled": partial(check_gradients, "fsdp2"),
     "ring, compiled": partial(check_gradients, "ddp", ring=True),
     "ring, offload": partial(check_gradients, "ddp", ring=True, offload=True),
     "fsdp1, weights": partial(check_weights, "fsdp1 flat"),

@@ -319,29 +319,52 @@ HYBRID_CASES = {  # two ranks divide the heads, and three mostly do not
     **({"indexed attention": partial(hybrid, "qwen4_text")} if "qwen4_text" in CONFIG_MAPPING else {}),
     "chunked attention": partial(hybrid, "llama4_text"),
 }
+ON_MORE_RANKS_IN_CI = [
+    "mixed batch",
+    "mixed batch, shared",
+    "three kv heads, shared",
+    "window and softcap, shared",
+    "fewer tokens than ranks",
+    "a_ring_within_a_larger_world",
+    "delta rule",
+    "mamba-2",
+]
 
 
-@cache
-def reports(ranks):
-    return run_cases(CASES | (HYBRID_CASES if ranks < 4 else {}), ranks, **ON_THE_CPU)
+def on_rings(cases, sizes):
+    return [
+        pytest.param(n, case, marks=[pytest.mark.xdist_group(f"ring-{n}"), *[pytest.mark.slow] * slow])
+        for n in sizes
+        for case in cases
+        for slow in [n > 2 and case not in ON_MORE_RANKS_IN_CI]
+    ]
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 4))])
+@pytest.fixture(scope="session")
+def reports(request):
+    """A function that runs all selected cases of one ring size, once."""
+    tests = [item.callspec.params for item in request.session.items if item.function in (test_ring, test_hybrids)]
+
+    @cache
+    def run(ranks):
+        names = [test["case"] for test in tests if test["ranks"] == ranks]
+        return run_cases({name: (CASES | HYBRID_CASES)[name] for name in names}, ranks, **ON_THE_CPU)
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_compiled_layers(ranks):
     failure = run_cases({"compiled": compiled_layers_serve_every_batch}, ranks, **ON_THE_CPU)["compiled"]
     assert failure is None, failure
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    "ranks",
-    [pytest.param(n, marks=[pytest.mark.xdist_group(f"ring-{n}"), *[pytest.mark.slow] * (n == 4)]) for n in (2, 3, 4)],
-)
-def test_ring(ranks, case):
+@pytest.mark.parametrize(("ranks", "case"), on_rings(CASES, (2, 3, 4)))
+def test_ring(ranks, case, reports):
     assert reports(ranks)[case] is None, reports(ranks)[case]
 
 
-@pytest.mark.parametrize("case", HYBRID_CASES)
-@pytest.mark.parametrize("ranks", [pytest.param(n, marks=pytest.mark.xdist_group(f"ring-{n}")) for n in (2, 3)])
-def test_hybrids(ranks, case):
+@pytest.mark.parametrize(("ranks", "case"), on_rings(HYBRID_CASES, (2, 3)))
+def test_hybrids(ranks, case, reports):
     assert reports(ranks)[case] is None, reports(ranks)[case]

@@ -18,6 +18,7 @@ from ..hybrids import hybrid_twins
 from ..loading.helpers import assert_same_scores, stir_adapter, stock, with_same_adapter
 from ..oracle import counting_fused_calls, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..slow import slow_for
 from . import disagreements
 from .distillation import check_distillation
 from .engines import ds_config, optimizer, wrap
@@ -190,6 +191,19 @@ CASES = {
     "tensor parallel": partial(check_tensor_parallelism_is_right_or_refused, False),
     "tensor parallel, tied": partial(check_tensor_parallelism_is_right_or_refused, True),
 }
+SLOW = [
+    "zero2, lora on the head",
+    "fsdp2, lora on the head",
+    "zero3, lora on experts",
+    "fsdp2, lora on experts",
+    "fsdp1, untied",
+    "fsdp1 flat, untied",
+    "fsdp1 flat, lora",
+    "ddp, lora",
+    "zero3, delta rule, lora",
+    "fsdp2, distillation",
+    "fsdp2, an image on one rank",
+]
 
 
 @pytest.fixture(scope="module")
@@ -198,6 +212,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("sharded")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_for(CASES, *SLOW))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

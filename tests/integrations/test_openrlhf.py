@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from ..ranks import ON_THE_CPU, selected
+from ..slow import slow_for
 from .calls import check_calls, check_patch
 from .harness import run_offline
 from .hf_trainers import check_under_ddp, check_with_the_deepspeed_plugin
@@ -57,6 +58,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("openrlhf")
-@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+@pytest.mark.parametrize("case", slow_for(CASES | SLOW, *SLOW, "sft, lora, tied", "ppo, ema"))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

@@ -30,6 +30,7 @@ LOCAL = {
 }
 
 
+@pytest.mark.slow
 def test_openrlhfs_ray_worker_builds_our_models_and_other_workers_load_nothing(tmp_path):
     pytest.importorskip("deepspeed")
     arguments = ["--trust-remote-code", "--value-models", "tests.integrations.ray_driver", str(tmp_path)]

@@ -138,6 +138,7 @@ def test_layers_of_different_widths_share_the_tenth():
             assert {memory.affordable(layer, torch.empty(1, 50, 32)) for layer in model.model.layers} == {keep}
 
 
+@pytest.mark.slow
 def test_a_graph_follows_unfreezing_and_a_patched_class(device, graphs, monkeypatch):
     ours, stock = twin_models("llama", device)
     actor, mlp = compiled(ours), type(ours.model.layers[0].mlp)

@@ -16,7 +16,8 @@ from openrlhf_actor.layers import liger
 
 from ..loading.helpers import saved, stir_adapter, with_same_adapter
 from ..oracle import assert_matches, gradient_error, gradients, one_at_a_time, ragged_batch, scores, weighted_sum
-from ..ranks import run_cases
+from ..ranks import run_cases, selected
+from ..slow import slow_but
 from ..tiny import tiny_model, twin_models
 from ..value_models import oracle as value_oracle
 from ..vision.test_images import tiny_vlm
@@ -51,6 +52,7 @@ FAMILIES = {
     "deepseek_v3": ({}, {NORM, GATE}),
     "gpt_oss": ({}, {NORM}),
 }
+IN_CI = "llama", "phi3", "qwen3_moe", "gemma3_text", "qwen3_5_text", "olmo2"
 
 
 def kernels_in(values):
@@ -153,12 +155,13 @@ def interpreted(check, *args):
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
+def reports(request, tmp_path_factory):
     checks = {family: (check_family, family, "cpu", *FAMILIES[family]) for family in FAMILIES}
     checks["one model only"] = check_one_model_only, "cpu", tmp_path_factory.mktemp("liger")
     checks["vision"] = (check_vision_model,)
     checks["critic"] = check_critic, tmp_path_factory.mktemp("critic")
     checks["second backward"] = check_second_backward_raises, "cpu"
+    checks = selected(checks, request)
     # Triton reads this when it is imported. Any value but "1" leaves the head on its PyTorch twins, which are quicker.
     return run_cases({name: partial(interpreted, *check) for name, check in checks.items()}, 1, TRITON_INTERPRET="true")
 
@@ -168,7 +171,7 @@ def reports(tmp_path_factory):
     reason="this Triton's interpreter cannot run loops with this NumPy",
 )
 @pytest.mark.xdist_group("liger")
-@pytest.mark.parametrize("case", [*FAMILIES, "one model only", "vision", "critic", "second backward"])
+@pytest.mark.parametrize("case", [*slow_but(FAMILIES, *IN_CI), "one model only", "vision", "critic", "second backward"])
 def test_in_the_interpreter(case, reports):
     assert reports[case] is None, reports[case]
 

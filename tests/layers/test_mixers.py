@@ -60,7 +60,7 @@ def test_with_lora_and_checkpointing(family, reentrant):
     ("family", "overrides", "graphs"),
     [
         ("qwen3_5_text", {"layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}, 2),
-        ("llama4_text", {}, 2),  # beside experts only attention compiles; one kind scales its queries
+        pytest.param("llama4_text", {}, 2, marks=pytest.mark.slow),  # only attention compiles; one kind scales queries
         ("qwen3_5_moe_text", {"layers": 3, "layer_types": ["linear_attention"] * 3}, 1),
         *(
             pytest.param(*case, marks=long_run)

@@ -17,6 +17,7 @@ from openrlhf_actor.rollout import engine, state_cache, waves
 from ..hybrids import HYBRIDS, forked_batch, hybrid_twins, long_run, repeating
 from ..loading.helpers import stir_adapter, with_same_adapter
 from ..oracle import one_at_a_time
+from ..slow import slow_but
 from .oracle import assert_greedy, assert_log_probs, ragged_prompts, served_by
 from .test_engine import compiling, seeded, spy
 from .test_gpu import GRAPHS
@@ -34,10 +35,6 @@ def stock_code_in_plain_pytorch(monkeypatch):
         source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         for name in "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule":
             monkeypatch.setattr(source, name, inspect.unwrap(getattr(source, name)))
-
-
-def slow_but(names, *in_ci):
-    return [pytest.param(name, marks=() if name in in_ci else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("packing", slow_but([False, True], False))

@@ -22,6 +22,7 @@ from ..distributed.training import Recipe, shared_checkpoint
 from ..loading.helpers import stock
 from ..oracle import one_at_a_time
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..slow import slow_for
 from ..tiny import twin_models
 from ..value_models import two_ranks as value_models
 from .chat import save_chat_model
@@ -232,6 +233,7 @@ HYBRIDS = {
 if "qwen4_text" in CONFIG_MAPPING:
     SLOW["zero3, indexed attention"] = partial(check_generate, "zero3", Recipe("qwen4_text", options=PACKED))
 SLOW |= {f"{engine}, hybrid": partial(check_generate, engine, recipe) for engine, recipe in HYBRIDS.items()}
+COSTLY = "ppo learns", "ppo resumes, zero2", "ppo resumes, zero3, lora", "fsdp2, experts"
 
 
 @pytest.fixture(scope="module")
@@ -240,6 +242,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("rollout")
-@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+@pytest.mark.parametrize("case", slow_for(CASES | SLOW, *SLOW, *COSTLY))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

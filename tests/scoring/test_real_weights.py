@@ -29,6 +29,7 @@ def stock_and_batch(name, device):
     return stock.to(device), (batch.input_ids, batch.attention_mask)
 
 
+@pytest.mark.slow
 @NAMES
 def test_padded_packed_and_shared_match_the_stock_model(name, device):
     stock, batch = stock_and_batch(name, device)

@@ -173,6 +173,7 @@ def test_inputs_that_would_be_ignored_or_misplaced_are_refused():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @torch.no_grad()
 def test_smolvlm_scores_a_photograph_as_the_stock_model_does():
     from PIL import Image

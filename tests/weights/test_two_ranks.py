@@ -18,6 +18,7 @@ from ..distributed.training import Recipe, parameters, shared_checkpoint
 from ..loading.helpers import assert_same_scores, stock
 from ..oracle import one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..slow import slow_for
 from ..tiny import VOCABULARY, tiny_config
 from .test_reloading import BASE_FOLDER, PEFT_FILES, assert_equal, lora, names_in, trained
 
@@ -166,6 +167,7 @@ CASES = {
     "qwen3_vl_moe, transposed": partial(check_qwen3_vl_moe, 12, True),
     "device": check_the_ranks_talk_on_the_models_device,
 }
+SLOW = ["in flight", "changed base, fsdp1 flat", "qwen3_vl_moe, square"]
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +176,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("weights")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_for(CASES, *SLOW))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

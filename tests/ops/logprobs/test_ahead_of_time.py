@@ -38,7 +38,7 @@ def launch_everything(rows, dtype, transform, biased, columns=1000):
     [
         (torch.bfloat16, None, False),
         pytest.param(torch.float16, None, True, marks=pytest.mark.slow),
-        (torch.bfloat16, 30.0, True),
+        pytest.param(torch.bfloat16, 30.0, True, marks=pytest.mark.slow),
         (torch.float32, 30.0, True),
     ],
     ids=str,
