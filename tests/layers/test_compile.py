@@ -62,7 +62,8 @@ def test_a_compiled_layer_draws_the_same_dropout_as_an_eager_one():
     assert not torch.allclose(scores(actor, *ragged_batch()), want)
 
 
-@pytest.mark.parametrize("whole", [pytest.param("actor", marks=pytest.mark.slow), "model"])
+@pytest.mark.slow
+@pytest.mark.parametrize("whole", ["actor", "model"])
 def test_the_whole_model_or_actor_compiles_its_layers_and_stays_compiled(whole):
     ours, stock = twin_models()
     actor = Actor(ours, packing_samples=True, share_prefixes=True, compile_layers=False)

@@ -52,7 +52,7 @@ FAMILIES = {
     "deepseek_v3": ({}, {NORM, GATE}),
     "gpt_oss": ({}, {NORM}),
 }
-IN_CI = "llama", "phi3", "qwen3_moe", "gemma3_text", "qwen3_5_text", "olmo2"
+IN_CI = "llama", "phi3", "qwen3_moe", "gemma3_text", "qwen3_5_text", "one model only", "second backward"
 
 
 def kernels_in(values):
@@ -171,7 +171,7 @@ def reports(request, tmp_path_factory):
     reason="this Triton's interpreter cannot run loops with this NumPy",
 )
 @pytest.mark.xdist_group("liger")
-@pytest.mark.parametrize("case", [*slow_but(FAMILIES, *IN_CI), "one model only", "vision", "critic", "second backward"])
+@pytest.mark.parametrize("case", slow_but([*FAMILIES, "one model only", "vision", "critic", "second backward"], *IN_CI))
 def test_in_the_interpreter(case, reports):
     assert reports[case] is None, reports[case]
 

@@ -50,7 +50,7 @@ def test_values_and_gradients_match(family, mode, lora, reentrant, device):
     assert "Layers: MLPs run in tiles." in log
 
 
-@pytest.mark.parametrize("compile_layers", [False, True])
+@pytest.mark.parametrize("compile_layers", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_only_the_kept_layers_inputs_stay_where_they_were(compile_layers, device):
     ours, stock = twin_models("llama", device, layers=4)
     actor, batch = (
