@@ -28,6 +28,7 @@ from .token_inputs import TokenInputs
 
 # FlashAttention-2's backward addresses the queries' gradient with 32 bits. Past this it writes to other memory.
 _MOST_QUERY_ELEMENTS = 2**31 - 1
+_ROW_BLOCK = 128  # it rounds the rows of a padded batch up to this
 
 
 class Call(NamedTuple):
@@ -74,7 +75,7 @@ def agree_on_call(
                 packed = PackedImages.read(capabilities, media, batch, has_actions, request.share, ring)
                 batch = packed.distinguish(batch)
             layout = request.lay_out(batch, capabilities)
-            _check_size(layout.input_ids.size, capabilities.query_width)
+            _check_size(layout, request.packing, capabilities.query_width)
             call = _make_call(model, capabilities, request, layout, packed or media or None, has_actions, device)
             if ring is not None:
                 peers.mine = request.digest(batch, capabilities) ^ (packed.digest() if packed else 0), hooked
@@ -108,12 +109,16 @@ def agree_on_call(
     return call._replace(token_inputs=token_inputs, hooked_groups=hooked_groups)
 
 
-def _check_size(tokens: int, query_width: int) -> None:
+def _check_size(layout: Layout, packing: bool, query_width: int) -> None:
+    rows, length = layout.input_ids.shape
+    tokens = length if packing else rows * -(-length // _ROW_BLOCK) * _ROW_BLOCK
     if tokens * query_width > _MOST_QUERY_ELEMENTS and torch.is_grad_enabled():
+        padding = "" if packing else f", with each row padded to a multiple of {_ROW_BLOCK}"
+        fix = "use more ranks in ring_attn_group" if packing else "build the Actor with packing_samples=True"
         raise ValueError(
-            f"sequences gives this rank {tokens:,} tokens to compute, and attention's backward can address at most "
-            f"{_MOST_QUERY_ELEMENTS // query_width:,} of this model's. Pass fewer rows (see split_batch), divide them "
-            "over more ranks with ring_attn_group, or score under torch.no_grad()."
+            f"sequences gives this rank {tokens:,} tokens to compute{padding}, and attention's backward can address at "
+            f"most {_MOST_QUERY_ELEMENTS // query_width:,} of this model's. Pass fewer rows, {fix}, or score under "
+            "torch.no_grad()."
         )
 
 

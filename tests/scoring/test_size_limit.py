@@ -34,18 +34,21 @@ def test_the_width_of_real_shapes(family, sizes, width):
         assert query_width(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes))) == width
 
 
-@pytest.mark.parametrize("packing", [False, True])
-def test_the_limit_of_an_8b_models_heads_comes_before_any_layer(packing):
+@pytest.mark.parametrize(
+    ("packing", "shape", "fix"),
+    [(True, (1024, 512), "ring_attn_group"), (False, (1024, 512), "packing"), (False, (2048, 129), "packing")],
+)
+def test_the_limit_of_an_8b_models_heads_comes_before_any_layer(packing, shape, fix):
     actor = Actor(tiny_model(num_attention_heads=32, head_dim=128), packing_samples=packing, share_prefixes=False)
-    ids = torch.randint(VOCABULARY, (1024, 512))
+    ids = torch.randint(VOCABULARY, shape)
     with (
         mock.patch.object(call, "_make_call", side_effect=AssertionError("the batch was accepted")),
-        pytest.raises(ValueError, match=r"sequences gives this rank 524,288 tokens.*at most 524,287.*split_batch"),
+        pytest.raises(ValueError, match=f"sequences gives this rank 524,288 tokens.*at most 524,287.*{fix}"),
     ):
         scores(actor, ids, torch.ones_like(ids))
 
 
-@pytest.mark.parametrize(("mode", "tokens"), [("padded", 20), ("packed", 16), ("shared", 11)])
+@pytest.mark.parametrize(("mode", "tokens"), [("padded", 2 * 128), ("packed", 16), ("shared", 11)])
 def test_only_computed_tokens_count_and_only_with_gradients(mode, tokens, monkeypatch):
     ours, stock = twin_models()
     actor, ids = Actor(ours, **MODES[mode]), torch.tensor([[*range(3, 13)], [3, 4, 5, 6, 7, 20, 0, 0, 0, 0]])
