@@ -14,6 +14,7 @@ from ..compiling import counting_graphs, tiles_of, without_code_generation
 from ..loading.helpers import stock
 from ..oracle import gradient_error, logged, one_at_a_time, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..slow import slow_for
 from .engines import ds_config, wrap
 from .training import Recipe, check_training, shared_checkpoint
 from .zero3_steps import batch
@@ -128,6 +129,6 @@ def reports(request, tmp_path_factory, device):
 
 
 @pytest.mark.xdist_group("compiled on two ranks")
-@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
+@pytest.mark.parametrize("case", slow_for(CASES | MORE, *MORE))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

@@ -18,6 +18,7 @@ from ..loading.helpers import stir_adapter, stock, with_same_adapter
 from ..loading.test_quantized import SIZES, dequantized
 from ..oracle import gradient_error, logged, one_at_a_time, ragged_batch, scores, weighted_sum
 from ..ranks import ON_THE_CPU, run_in_folders, selected
+from ..slow import slow_for
 from .engines import wrap
 from .training import Recipe, shared_checkpoint
 
@@ -123,6 +124,6 @@ def reports(request, tmp_path_factory):
 
 
 @pytest.mark.xdist_group("4 bits on two ranks")
-@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE)])
+@pytest.mark.parametrize("case", slow_for(CASES | MORE, *MORE))
 def test_on_two_ranks(case, reports):
     assert reports[case] is None, reports[case]

@@ -332,12 +332,12 @@ ON_MORE_RANKS_IN_CI = [
 
 
 def on_rings(cases, sizes):
-    return [
-        pytest.param(n, case, marks=[pytest.mark.xdist_group(f"ring-{n}"), *[pytest.mark.slow] * slow])
-        for n in sizes
-        for case in cases
-        for slow in [n > 2 and case not in ON_MORE_RANKS_IN_CI]
-    ]
+    params = []
+    for ranks in sizes:
+        for case in cases:
+            slow = [pytest.mark.slow] if ranks > 2 and case not in ON_MORE_RANKS_IN_CI else []
+            params.append(pytest.param(ranks, case, marks=[pytest.mark.xdist_group(f"ring-{ranks}"), *slow]))
+    return params
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from accelerate.utils import send_to_device
 from openrlhf_actor import Actor
 from openrlhf_actor.rollout import waves
 
+from ..slow import slow_but
 from ..tiny import tiny_model
 from ..vision.helpers import CONFIGS, END, IMAGE, ROWS, VIDEO, collate, stock_scores, vision_model
 from ..vision.test_images import tiny_vlm
@@ -52,9 +53,7 @@ def test_responses_follow_the_stock_model(family, path):
     assert_sampled_from(stock, actor, [[5, 6, 7], [8]], n=1)  # text, after images
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3", "qwen3_5"))]
-)
+@pytest.mark.parametrize("family", slow_but(["qwen2_5_vl", "gemma3", "qwen3_5"], "qwen2_5_vl"))
 def test_in_waves_with_short_prefills_and_rows_that_end_early(family):
     actor, stock = Actor(vision_model(family, attention=None), packing_samples=True), vision_model(family)
     eos = generate(actor, family, ROWS, do_sample=False).sequences[[0, 3], [-4, -3]].tolist()

@@ -11,6 +11,7 @@ from openrlhf_actor.rollout import engine, indexed, kv_cache, waves
 
 from ..hybrids import QWEN4_MOE, forked_batch, hybrid_twins
 from ..loading.helpers import stir_adapter, with_same_adapter
+from ..slow import slow_but
 from .oracle import assert_log_probs, ragged_prompts, served_by
 from .test_engine import compiling, seeded, spy
 from .test_gpu import GRAPHS
@@ -31,7 +32,7 @@ def unwritten_slots_hold_nan(monkeypatch):
     monkeypatch.setattr(kv_cache.LayerCache, "__init__", spoiled)
 
 
-@pytest.mark.parametrize("family", [QWEN, *(pytest.param(name, marks=pytest.mark.slow) for name in QWEN4_MOE)])
+@pytest.mark.parametrize("family", slow_but([QWEN, *QWEN4_MOE], QWEN))
 def test_prompts_are_prefilled_once_and_rows_choose_their_own_keys(family):
     """The prompts end at every place in a group, and fork inside some."""
     (model, stock), (ids, mask) = hybrid_twins(family, **TWO_OF_EACH, indexer_n_heads=16), forked_batch(scale=3)
